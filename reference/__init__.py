@@ -1,0 +1,1 @@
+"""The oracle: pure NumPy, all ranks' inputs in and all ranks' outputs out."""

@@ -1,0 +1,39 @@
+"""The seven reductions. Floats are widened first, and the result is left unrounded."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardcheck.schema.dtypes import HostArray, is_inexact, require_reduction
+
+# On booleans, NumPy's add is "or" and its multiply is "and". Its integers wrap.
+_STEPS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "avg": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+
+
+def widen(x: HostArray) -> HostArray:
+    if not is_inexact(x.dtype):
+        return x
+    if x.dtype.kind == "c":
+        return x.astype(np.complex128)
+    return x.astype(np.longdouble if x.dtype == np.float64 else np.float64)
+
+
+@np.errstate(all="ignore")
+def fold(xs: Sequence[HostArray], reduce: str) -> HostArray:
+    require_reduction(reduce, xs[0].dtype)
+    total = np.array(functools.reduce(_STEPS[reduce], map(widen, xs)))
+    if reduce == "avg":
+        # Part by part: complex division would turn an infinite part's neighbour into NaN.
+        total.real /= len(xs)
+        if total.dtype.kind == "c":
+            total.imag /= len(xs)
+    return total

@@ -1,0 +1,65 @@
+"""Reading JSON that people have edited, moved between systems or cut short."""
+
+import json
+import re
+import reprlib
+from collections.abc import Collection
+from itertools import accumulate
+from typing import Any
+
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.limits import MAX_NESTING
+
+# An unclosed string runs to the end of the text, which keeps the scan linear.
+_STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+
+def decode_text(data: bytes) -> str:
+    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"not text in UTF-8 (byte {error.start})") from None
+
+
+def parse_json(text: str, max_nesting: int = MAX_NESTING) -> Any:
+    changes = (_DEPTH_CHANGE.get(token[0], 0) for token in _STRINGS_AND_BRACKETS.finditer(text))
+    if any(depth > max_nesting for depth in accumulate(changes)):
+        raise InputError(f"nesting is past the limit of {max_nesting} levels")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise InputError(f"the field {reprlib.repr(key)} is given twice")
+        fields[key] = value
+    return fields
+
+
+def json_object(
+    value: Any, name: str, required: Collection[str], optional: Collection[str] = ()
+) -> dict[str, Any]:
+    """`value` as an object with the required fields and no unknown ones."""
+    fields: dict[str, Any] = of_type(value, dict, name)
+    for key in required:
+        if key not in fields:
+            raise InputError(f"{name} lacks the field {key!r}")
+    for key in fields:
+        if key not in required and key not in optional:
+            raise InputError(f"{name} has an unknown field {reprlib.repr(key)}")
+    return fields
+
+
+def of_type(value: Any, kind: type, name: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = {dict: "an object", list: "a list", str: "a string"}[kind]
+        raise InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+    return value

@@ -1,0 +1,90 @@
+"""A mesh: an N-D array of distinct ranks."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.limits import MAX_MESH_AXES, MAX_RANKS
+from shardcheck.schema.validate import axis_index, integers
+
+
+@dataclass(frozen=True, init=False)
+class Mesh:
+    """`ranks` lists the mesh in row-major order. Axis names do not count for equality."""
+
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+    names: tuple[str, ...] = field(compare=False)
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        ranks: Iterable[int] | None = None,
+        names: Iterable[str] | None = None,
+    ) -> None:
+        sides = integers(shape, "mesh shape", 1, MAX_RANKS)
+        if not 1 <= len(sides) <= MAX_MESH_AXES:
+            raise InputError(f"a mesh has 1 to {MAX_MESH_AXES} axes, not {len(sides)}")
+        size = math.prod(sides)
+        if size > MAX_RANKS:
+            raise InputError(f"a mesh of {size} ranks is past the limit of {MAX_RANKS}")
+        ids = integers(range(size) if ranks is None else ranks, "mesh ranks", 0, MAX_RANKS - 1)
+        if len(ids) != size:
+            raise InputError(f"a mesh of shape {list(sides)} needs {size} ranks, not {len(ids)}")
+        if len(set(ids)) != size:
+            raise InputError(f"duplicate rank {Counter(ids).most_common(1)[0][0]} in the mesh")
+        labels = () if names is None else tuple(names)
+        if labels and not (
+            all(isinstance(label, str) for label in labels)
+            and len(set(labels)) == len(labels) == len(sides)
+        ):
+            raise InputError(f"a mesh of {len(sides)} axes needs as many distinct axis names")
+        object.__setattr__(self, "shape", sides)
+        object.__setattr__(self, "ranks", ids)
+        object.__setattr__(self, "names", labels)
+
+    @classmethod
+    def parse(cls, text: str) -> Mesh:
+        """The mesh that text such as `2x4` stands for."""
+        if not re.fullmatch(r"[0-9]{1,18}([xX][0-9]{1,18})*", text.strip()):
+            raise InputError(f"invalid mesh {text!r}: write its sides like 8, 2x4 or 2x2x2")
+        return cls([int(side) for side in text.lower().split("x")])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def world_size(self) -> int:
+        """The fewest ranks that a job needs to hold this mesh."""
+        return max(self.ranks) + 1
+
+    def axis_indices(self, axes: Iterable[int | str] | int | str | None) -> tuple[int, ...]:
+        """Axes given by name or number, as numbers from the front. None means all."""
+        if axes is None:
+            return tuple(range(self.ndim))
+        listed = [axes] if isinstance(axes, int | str) else list(axes)
+        for axis in listed:
+            if isinstance(axis, str) and axis not in self.names:
+                raise InputError(f"the mesh has no axis named {axis!r}")
+        indices = tuple(
+            self.names.index(axis)
+            if isinstance(axis, str)
+            else axis_index(axis, self.ndim, "mesh axis")
+            for axis in listed
+        )
+        if len(set(indices)) != len(indices):
+            raise InputError(f"a mesh axis is used twice in {listed}")
+        return indices
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.shape))

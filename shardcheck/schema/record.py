@@ -1,0 +1,207 @@
+"""A record: the verdict of one check, and all that a report may read."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.json_input import of_type
+from shardcheck.schema.validate import integer, integers
+
+RECORD_FORMAT = 1
+
+Status: TypeAlias = Literal["pass", "wrong", "hang", "error", "crash", "unsupported"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FINDINGS: tuple[Status, ...] = ("wrong", "hang", "error", "crash")
+
+
+@dataclass(frozen=True)
+class RankEvidence:
+    """One rank's part in a finding, as text."""
+
+    rank: int
+    # Its rank in its group's communicator, and which group that is.
+    group_rank: int
+    group: int
+    blamed: bool
+    inputs: str = ""
+    got: str = ""
+    expected: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The minimal case of a finding, laid out for reading."""
+
+    mesh_shape: tuple[int, ...]
+    mesh_ranks: tuple[int, ...]
+    call: str
+    ranks: tuple[RankEvidence, ...]
+    # The bound and its source, who waits for whom, tracebacks.
+    notes: tuple[str, ...] = ()
+
+    def describe(self) -> list[str]:
+        sides = "x".join(map(str, self.mesh_shape))
+        ids = ", ".join(map(str, self.mesh_ranks[:32])) + ", ..." * (len(self.mesh_ranks) > 32)
+        lines = [f"mesh {sides}, ranks [{ids}]", self.call]
+        for rank in self.ranks:
+            alias = f" (comm.rank {rank.group_rank})" if rank.group_rank != rank.rank else ""
+            lines.append(f"rank {rank.rank}{alias}{'  <--' if rank.blamed else ''}")
+            parts = {"input": rank.inputs, "got": rank.got, "expected": rank.expected}
+            for label, text in parts.items():
+                lines += [
+                    f"  {label if i == 0 else '':<9}{line}"
+                    for i, line in enumerate(text.splitlines())
+                ]
+        return lines + [line for note in self.notes for line in note.splitlines()]
+
+
+@dataclass(frozen=True)
+class Record:
+    op: str
+    subject: str
+    world: str
+    device: str
+    status: Status
+    cases: int = 0
+    seconds: float = 0.0
+    message: str | None = None
+    case: str | None = None
+    repro: str | None = None
+    replay: str | None = None
+    evidence: Evidence | None = None
+    seed: int | None = None
+    # Cases that the subject declined, and invalid calls that it rightly refused.
+    declined: int = 0
+    invalid_calls: int = 0
+    # Error divided by bound: the largest, and the cases in each twentieth from 0 to 1.
+    worst_ratio: float | None = None
+    ratios: tuple[int, ...] = ()
+    # How many cases had each mesh, dtype and edge case.
+    drawn: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    kind: str = "check"
+    format: int = RECORD_FORMAT
+    # Fields that this version does not know, kept as they were read.
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_finding(self) -> bool:
+        return self.status in FINDINGS
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_dict()[name]
+
+    def verdict_line(self) -> str:
+        where = f"[{self.subject}, {self.world}, {self.device}]"
+        line = f"{self.status.upper():<11} {self.op:<18} {where}"
+        if self.cases:
+            line += f" {self.cases} case{'s' * (self.cases != 1)} in {self.seconds:.1f} s"
+        if self.declined:
+            line += f", {self.declined} declined"
+        if self.status == "pass" and self.worst_ratio:
+            line += f", error/bound {self.worst_ratio:.2f}"
+        if self.message:
+            line += ": " + " ".join(self.message.split())
+        return _printable(line)
+
+    def describe(self) -> str:
+        details = self.evidence.describe() if self.evidence else []
+        if self.replay:
+            details.append(f"replay: {self.replay}")
+        return "\n".join([self.verdict_line(), *(f"    {_printable(line)}" for line in details)])
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        extra = fields.pop("extra")
+        return {"format": self.format, "kind": self.kind, **fields, **extra}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, document: Any) -> Record:
+        of_type(document, dict, "a record")
+        version = integer(document.get("format"), "the field 'format'", 1)
+        if version > RECORD_FORMAT:
+            raise InputError(
+                f"format {version} is newer than this shardcheck reads ({RECORD_FORMAT})"
+            )
+        for name in ("op", "subject", "world", "device", "status"):
+            of_type(document.get(name), str, f"the field {name!r}")
+        known = {
+            name: _READERS[name](value, name)
+            for name, value in document.items()
+            if name in _READERS and value is not None
+        }
+        if known["status"] not in STATUSES:
+            raise InputError(f"unknown status {reprlib.repr(known['status'])}")
+        extra = {name: value for name, value in document.items() if name not in _READERS}
+        return cls(**known, extra=extra)
+
+
+def _printable(text: str) -> str:
+    """Escapes control characters, so that a subject's text cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _text(value: Any, name: str) -> Any:
+    return of_type(value, str, name)
+
+
+def _count(value: Any, name: str) -> int:
+    return integer(value, name, 0, 2**53)
+
+
+def _number(value: Any, name: str) -> float:
+    if type(value) not in (int, float) or not 0 <= value < 1e308:
+        raise InputError(f"{name} must be a finite number from 0 up, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def _drawn(value: Any, name: str) -> dict[str, dict[str, int]]:
+    return {
+        group: {label: _count(n, name) for label, n in of_type(counts, dict, name).items()}
+        for group, counts in of_type(value, dict, name).items()
+    }
+
+
+def _evidence(value: Any, name: str) -> Evidence:
+    of_type(value, dict, name)
+    ranks = [of_type(rank, dict, name) for rank in of_type(value.get("ranks"), list, name)]
+    shape, ids = integers(value.get("mesh_shape"), name, 1), integers(value.get("mesh_ranks"), name)
+    if not shape or math.prod(shape) != len(ids):
+        raise InputError(f"the mesh in {name} has a shape that does not fit its ranks")
+    return Evidence(
+        mesh_shape=shape,
+        mesh_ranks=ids,
+        call=_text(value.get("call"), name),
+        ranks=tuple(
+            RankEvidence(
+                _count(rank.get("rank"), name),
+                _count(rank.get("group_rank"), name),
+                _count(rank.get("group"), name),
+                bool(rank.get("blamed")),
+                *(_text(rank.get(part, ""), name) for part in ("inputs", "got", "expected")),
+            )
+            for rank in ranks
+        ),
+        notes=tuple(_text(note, name) for note in of_type(value.get("notes", []), list, name)),
+    )
+
+
+_READERS: dict[str, Any] = {
+    **dict.fromkeys(("op", "subject", "world", "device", "status", "kind"), _text),
+    **dict.fromkeys(("message", "case", "repro", "replay"), _text),
+    **dict.fromkeys(("cases", "declined", "invalid_calls", "format"), _count),
+    **dict.fromkeys(("seconds", "worst_ratio"), _number),
+    "seed": integer,
+    "ratios": lambda value, name: integers(value, name, 0, 2**53),
+    "drawn": _drawn,
+    "evidence": _evidence,
+}

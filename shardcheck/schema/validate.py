@@ -1,0 +1,31 @@
+"""Checks on plain arguments, each with a message that names the argument."""
+
+import reprlib
+from numbers import Integral
+from typing import Any
+
+from shardcheck.schema.errors import InputError
+
+
+def integer(value: Any, name: str, low: int = 0, high: int | None = None) -> int:
+    """`value` as an int from `low` to `high`, both included."""
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise InputError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    number = int(value)
+    if number < low or (high is not None and number > high):
+        span = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise InputError(f"{name} {reprlib.repr(number)} is out of range: it must be {span}")
+    return number
+
+
+def integers(values: Any, name: str, low: int = 0, high: int | None = None) -> tuple[int, ...]:
+    if isinstance(values, str | bytes | dict) or not hasattr(values, "__iter__"):
+        raise InputError(f"{name} must be a list of integers, not {reprlib.repr(values)}")
+    return tuple(integer(value, f"{name} entry", low, high) for value in values)
+
+
+def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
+    """`axis` counted from the front; a negative one counts from the end."""
+    if ndim == 0:
+        raise InputError(f"{name} {axis!r} is out of range: a 0-D tensor has no axes")
+    return integer(axis, name, -ndim, ndim - 1) % ndim
