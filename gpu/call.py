@@ -1,0 +1,194 @@
+"""One call of a collective on one rank: its arguments' checks, and its messages."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from shardcheck.gpu.devices import Array, Device, device_of, get_device
+from shardcheck.gpu.group import Group
+from shardcheck.schema.case import may_overlap_itself
+from shardcheck.schema.dtypes import DType, HostArray, dtype_name
+from shardcheck.schema.errors import InputError, Unsupported
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[list[Any], None, T]
+Messages: TypeAlias = Iterable[tuple[int, Array]]
+
+# Before MPI 4 a count is a C int, so a longer array goes as several messages.
+MESSAGE_BYTES = 2**30
+
+
+class Call:
+    device: Device
+    # For recv: the rank that the message came from.
+    source: int
+
+    def __init__(self, group: Group, name: str) -> None:
+        if not isinstance(group, Group):
+            raise TypeError(f"{name} takes a Group, not {type(group).__name__}: use Group(comm)")
+        if group._comm is None:
+            raise InputError(f"{name}: the group is closed")
+        self.group, self.name, self.rank, self.size = group, name, group.rank, group.size
+        self.comm = group._comm
+        self.scope: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.has_device = False
+        self._facts: dict[str, Any] = {"the collective": name}
+        self._problem: Exception | None = None
+
+    @cached_property
+    def tag(self) -> int:
+        # First read in a collective's first step, so in the order of starting, on every rank.
+        return int(next(self.group._collective_tags))
+
+    @property
+    def peers(self) -> list[int]:
+        """The other ranks, each rank starting at its own neighbour."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def adopt(self, array: Array, name: str = "x") -> None:
+        """Checks an array argument. The first one decides the device and the stream."""
+        device = device_of(array, name)
+        if not self.has_device:
+            self.device, self.scope, self.has_device = device, device.stream_scope(), True
+        if device is not self.device:
+            raise InputError(f"{name} is on {device.name}, the other arrays on {self.device.name}")
+        device.require_usable(array, name)
+        dtype_name(array.dtype)
+
+    def check_out(self, out: Array | None, shape: Sequence[int], dtype: DType) -> None:
+        if out is None:
+            return
+        self.adopt(out, "out")
+        if out.shape != tuple(shape) or out.dtype != dtype:
+            raise InputError(
+                f"out must be {dtype}{list(shape)}, not {out.dtype}{list(out.shape)}"
+            )
+        if not getattr(out.flags, "writeable", True) or may_overlap_itself(out.shape, out.strides):
+            raise InputError("out is read-only or overlaps itself")
+
+    def same(self, **facts: Any) -> None:
+        """Notes what all ranks must agree on."""
+        self._facts.update({name: str(value) for name, value in facts.items()})
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Holds back a bad argument's error, so that `agree` can raise it on every rank."""
+        try:
+            yield
+        except (InputError, Unsupported) as problem:
+            self._problem = self._problem or problem
+
+    def agree(self) -> Steps[None]:
+        """Raises one error on all ranks if any has a bad argument, or if their facts differ."""
+        tag = self.tag
+        digest = hashlib.blake2b(repr(self._facts).encode(), digest_size=8).digest()
+        # Dissemination: after ceil(log2(size)) rounds, each rank has heard of every other.
+        troubled, distance = self._problem is not None, 1
+        while distance < self.size:
+            mine, theirs = bytes([troubled]) + digest, bytearray(9)
+            yield [
+                self.comm.Irecv(theirs, (self.rank - distance) % self.size, tag),
+                self.comm.Isend(mine, (self.rank + distance) % self.size, tag),
+            ]
+            troubled = troubled or theirs != mine
+            distance *= 2
+        if troubled:
+            problem = self._problem and [isinstance(self._problem, Unsupported), str(self._problem)]
+            reports = yield from self.share({"problem": problem, "facts": self._facts})
+            raise _verdict(reports)
+
+    def share(self, value: Any) -> Steps[list[Any]]:
+        """Every rank's `value`, which JSON must be able to hold."""
+        host = get_device("host")
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        lengths = yield from self.swap_counts([text.size] * self.size)
+        texts = [np.empty(length, np.uint8) for length in lengths]
+        texts[self.rank] = text
+        sends = [(peer, text) for peer in self.peers]
+        yield from self.exchange(sends, [(peer, texts[peer]) for peer in self.peers], host)
+        return [json.loads(text.tobytes()) for text in texts]
+
+    def swap_counts(self, counts: Sequence[int]) -> Steps[list[int]]:
+        """Tells rank r counts[r], and returns what each rank told this one."""
+        mine = np.array(counts, np.int64).reshape(-1, 1)
+        theirs = mine.copy()
+        yield from self.exchange(
+            [(peer, mine[peer]) for peer in self.peers],
+            [(peer, theirs[peer]) for peer in self.peers],
+            get_device("host"),
+        )
+        return list(theirs[:, 0].tolist())
+
+    def scatter_shapes(self, shapes: Sequence[Sequence[int]], root: int) -> Steps[Sequence[int]]:
+        """This rank's entry of root's `shapes`."""
+        host = get_device("host")
+        if self.rank == root:
+            sends = [(peer, shape_words(shapes[peer])) for peer in self.peers]
+            yield from self.exchange(sends, device=host)
+            return shapes[root]
+        words = shape_words(())
+        yield from self.exchange(receives=[(root, words)], device=host)
+        return tuple(words[words >= 0].tolist())
+
+    def exchange(
+        self,
+        sends: Messages = (),
+        receives: Messages = (),
+        device: Device | None = None,
+        tag: int | None = None,
+    ) -> Steps[None]:
+        """Sends and receives C-contiguous arrays. Both ends know the sizes, and skip empty ones."""
+        device, tag = device or self.device, self.tag if tag is None else tag
+        requests, uploads = [], []
+        for source, array in receives:
+            if array.size:
+                buffer, upload = device.incoming(array)
+                requests += [self.comm.Irecv(part, source, tag) for part in _parts(buffer)]
+                uploads.append(upload)
+        staged: dict[int, tuple[Array, HostArray]] = {}
+        for dest, array in sends:
+            if array.size:
+                if id(array) not in staged:
+                    staged[id(array)] = array, device.outgoing(array)
+                requests += [self.comm.Isend(p, dest, tag) for p in _parts(staged[id(array)][1])]
+        yield requests
+        for upload in uploads:
+            upload()
+
+
+def shape_words(shape: Sequence[int]) -> HostArray:
+    """A shape as a message of fixed size: NumPy's most sides, the unused ones -1."""
+    return np.array([*shape] + [-1] * (64 - len(shape)), np.int64)
+
+
+def _parts(buffer: HostArray) -> list[HostArray]:
+    return [buffer[start : start + MESSAGE_BYTES] for start in range(0, buffer.size, MESSAGE_BYTES)]
+
+
+def _verdict(reports: list[Any]) -> Exception:
+    for rank, report in enumerate(reports):
+        if report["problem"]:
+            unsupported, text = report["problem"]
+            return Unsupported(text) if unsupported else ValueError(f"on rank {rank}: {text}")
+    for fact in reports[0]["facts"]:
+        values = [report["facts"].get(fact) for report in reports]
+        usual = Counter(values).most_common(1)[0][0]
+        for rank, value in enumerate(values):
+            if value != usual:
+                return ValueError(
+                    f"ranks disagree on {fact.replace('_', ' ')}: rank {rank} has {value}, "
+                    f"rank {values.index(usual)} has {usual}"
+                    + _GLOO_PHRASES.get(fact, "")
+                )
+    raise AssertionError("the ranks' digests differ, but their facts do not")
+
+
+_GLOO_PHRASES = dict.fromkeys(("sparse_shape", "dense_shape"), ". Sparse dimensions do not match")

@@ -1,0 +1,1 @@
+"""The collectives, each a generator of steps over point-to-point messages."""

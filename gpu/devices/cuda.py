@@ -1,0 +1,101 @@
+"""The `cuda` device: CuPy arrays, NVRTC kernels, and messages staged in pinned memory."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from shardcheck.gpu.devices.base import Array, Device, as_bytes
+from shardcheck.gpu.devices.sources import NVRTC_OPTIONS, Kernel, Module, source_text
+from shardcheck.schema.dtypes import HostArray
+from shardcheck.schema.errors import InputError
+
+
+@functools.cache
+def why_no_gpu() -> str | None:
+    try:
+        import cupy
+    except ImportError:
+        return "CuPy cannot be imported: install the cuda12 or cuda13 extra"
+    try:
+        return None if cupy.cuda.runtime.getDeviceCount() else "CUDA sees no device"
+    except RuntimeError as error:
+        return f"none answers ({error})"
+
+
+def use_gpu(local_rank: int) -> None:
+    """Gives each rank of a node its own GPU where there are enough; otherwise they share."""
+    import cupy
+
+    cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
+
+
+class CudaDevice(Device):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self.xp = importlib.import_module("cupy")
+        self._modules: dict[Module, Any] = {}
+
+    def from_host(self, array: HostArray) -> Array:
+        return self.xp.asarray(array, order="C", blocking=True)
+
+    def to_host(self, array: Array) -> HostArray:
+        return np.asarray(self.xp.asnumpy(array, order="C", blocking=True))
+
+    def view(
+        self, storage: Array, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Array:
+        steps = tuple(stride * storage.itemsize for stride in strides)
+        return self.xp.lib.stride_tricks.as_strided(
+            storage[offset:], shape=tuple(shape), strides=steps
+        )
+
+    def outgoing(self, array: Array) -> HostArray:
+        staging = self._pinned(array.nbytes)
+        # MPI knows nothing of streams: the copy, and so the kernels before it, must be over.
+        as_bytes(array).get(out=staging, blocking=True)
+        return staging
+
+    def incoming(self, array: Array) -> tuple[HostArray, Callable[[], None]]:
+        staging, target = self._pinned(array.nbytes), as_bytes(array)
+
+        def upload() -> None:
+            target.set(staging)
+            # The staging buffer returns to CuPy's pool, where the next message may take it.
+            self.xp.cuda.get_current_stream().synchronize()
+
+        return staging, upload
+
+    def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
+        module = kernel.module
+        if module not in self._modules:
+            self._modules[module] = self.xp.RawModule(
+                code=source_text(module.path), options=NVRTC_OPTIONS, name_expressions=module.names
+            )
+        self._modules[module].get_function(kernel.name)((blocks,), (threads,), args)
+
+    def require_usable(self, array: Array, name: str) -> None:
+        current = self.xp.cuda.runtime.getDevice()
+        if array.device.id != current:
+            raise InputError(f"{name} is on GPU {array.device.id}, but GPU {current} is current")
+
+    def stream_scope(self) -> Callable[[], AbstractContextManager[Any]]:
+        gpu, stream = self.xp.cuda.runtime.getDevice(), self.xp.cuda.get_current_stream()
+
+        @contextmanager
+        def scope() -> Iterator[None]:
+            with self.xp.cuda.Device(gpu), stream:
+                yield
+                stream.synchronize()
+
+        return scope
+
+    def synchronize(self) -> None:
+        self.xp.cuda.runtime.deviceSynchronize()
+
+    def _pinned(self, size: int) -> HostArray:
+        return np.frombuffer(self.xp.cuda.alloc_pinned_memory(size), np.uint8, size)

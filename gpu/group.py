@@ -1,0 +1,88 @@
+"""A group: the ranks that a collective runs on, with a communicator of their own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.mesh import Mesh
+
+if TYPE_CHECKING:
+    from shardcheck.gpu.work import Work
+
+# MPI promises tags up to 32767. The lowest are for `send` and `recv`, and the next for their
+# payloads; each collective takes one of the rest, so that several can be in flight.
+USER_TAGS = range(8192)
+_PAYLOAD_TAGS = range(8192, 16384)
+_COLLECTIVE_TAGS = range(16384, 32768)
+
+
+class Group:
+    """Every rank of `comm` makes the group together, and later closes it.
+
+    Its messages travel on a duplicate of `comm`, where no receive of the user's can match them.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm.Dup()
+        self.rank: int = comm.Get_rank()
+        self.size: int = comm.Get_size()
+        self._payload_tags = _cycle(_PAYLOAD_TAGS)
+        self._collective_tags = _cycle(_COLLECTIVE_TAGS)
+        self._unfinished: dict[Work[Any], None] = {}
+
+    @classmethod
+    def on_mesh(
+        cls, comm: Any, mesh: Mesh, axes: Iterable[int | str] | int | str | None = None
+    ) -> Group | None:
+        """This rank's group along `axes` (default: all), or None if it is outside the mesh.
+
+        Every rank of `comm` calls this with the same mesh and axes.
+        """
+        along = mesh.axis_indices(axes)
+        if mesh.world_size > comm.Get_size():
+            raise InputError(
+                f"the mesh holds rank {mesh.world_size - 1}, but comm has {comm.Get_size()} ranks"
+            )
+        inside = comm.Get_rank() in mesh.ranks
+        color, key = _color_and_key(mesh, along, comm.Get_rank()) if inside else (mesh.size, 0)
+        part = comm.Split(color, key)
+        try:
+            return cls(part) if inside else None
+        finally:
+            part.Free()
+
+    def close(self) -> None:
+        """Finishes the work in flight, then frees the communicator."""
+        while self._unfinished:
+            next(iter(self._unfinished))._finish()
+        if self._comm is not None:
+            self._comm.Free()
+            self._comm = None
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # While an exception unwinds this rank, the peers may never finish what is in flight.
+        if kind is None or not self._unfinished:
+            self.close()
+
+
+def _cycle(tags: range) -> Any:
+    return (tags[i % len(tags)] for i in itertools.count())
+
+
+def _color_and_key(mesh: Mesh, along: tuple[int, ...], rank: int) -> tuple[int, int]:
+    position, coordinates = mesh.ranks.index(rank), [0] * mesh.ndim
+    for axis in reversed(range(mesh.ndim)):
+        position, coordinates[axis] = divmod(position, mesh.shape[axis])
+    color = key = 0
+    for axis in range(mesh.ndim):
+        if axis not in along:
+            color = color * mesh.shape[axis] + coordinates[axis]
+    for axis in along:
+        key = key * mesh.shape[axis] + coordinates[axis]
+    return color, key

@@ -1,0 +1,138 @@
+"""Asynchronous collectives: each is a generator that yields the requests it must wait for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from shardcheck.gpu.call import Call, Steps
+from shardcheck.gpu.group import Group
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# This rank's unfinished work, over all groups. Waiting for one advances all, which is what lets
+# ranks wait in different orders. A context variable, since simulated ranks share one thread.
+_in_flight: ContextVar[list[Work[Any]]] = ContextVar("in_flight")
+
+
+class Work(Generic[T]):
+    """A started collective. It advances while this rank waits for or tests any Work."""
+
+    def __init__(self, call: Call, steps: Steps[T]) -> None:
+        self._call, self._steps = call, steps
+        self._requests: list[Any] = []
+        self._completed = False
+        self._value: Any = None
+        self._error: Exception | None = None
+        self._in_flight = _in_flight.get([])
+        _in_flight.set(self._in_flight)
+        self._in_flight.append(self)
+        call.group._unfinished[self] = None
+        self._advance()
+
+    def wait(self) -> bool:
+        """Blocks until the result is there, and raises the collective's error if it failed."""
+        self._finish()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def synchronize(self) -> None:
+        """As `wait`, and then waits for everything else on the device."""
+        self.wait()
+        if self._call.has_device:
+            with self._call.scope():
+                self._call.device.synchronize()
+
+    def is_completed(self) -> bool:
+        """Whether it has ended, well or badly. Never waits for another rank."""
+        for work in list(self._in_flight):
+            work._requests = [request for request in work._requests if not request.Test()]
+            work._advance()
+        return self._completed
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
+
+    def exception(self) -> Exception | None:
+        """The error that it ended with; None while it runs, and after success."""
+        return self._error if self.is_completed() else None
+
+    def result(self) -> T:
+        self._require_success("result")
+        if self._value is None:
+            raise RuntimeError(f"result() does not apply: {self._call.name} has none on this rank")
+        value: T = self._value
+        return value
+
+    def source_rank(self) -> int:
+        if self._call.name != "recv":
+            raise RuntimeError(f"source_rank() applies to recv, not to {self._call.name}")
+        self._require_success("source_rank")
+        return self._call.source
+
+    def _require_success(self, asked: str) -> None:
+        if not self._completed:
+            raise RuntimeError(f"{asked}() needs completed work: call wait() first")
+        self.wait()
+
+    def _finish(self) -> None:
+        while not self._completed:
+            family = type(self._requests[0])
+            if len(self._in_flight) == 1:
+                family.Waitall(self._requests)
+                self._requests = []
+                self._advance()
+                continue
+            owners = [(work, i) for work in self._in_flight for i in range(len(work._requests))]
+            work, i = owners[family.Waitany([work._requests[i] for work, i in owners])]
+            del work._requests[i]
+            work._advance()
+
+    def _advance(self) -> None:
+        while not self._requests and not self._completed:
+            with self._call.scope():
+                try:
+                    self._requests = next(self._steps)
+                except StopIteration as end:
+                    self._complete(end.value, None)
+                except Exception as error:
+                    self._complete(None, error)
+        if self._completed and self._call.has_device:
+            # The first step chooses the scope, so work that ends in it has not been drained yet.
+            with self._call.scope():
+                pass
+
+    def _complete(self, value: Any, error: Exception | None) -> None:
+        self._completed, self._value, self._error = True, value, error
+        self._in_flight.remove(self)
+        del self._call.group._unfinished[self]
+
+
+class Collective(Generic[P, T]):
+    """Call it to run it to the end, or `start` it with the same arguments to get a Work."""
+
+    def __init__(self, steps: Callable[Concatenate[Call, P], Steps[T]]) -> None:
+        self._steps = steps
+        functools.update_wrapper(self, steps)
+        signature = inspect.signature(steps)
+        first, *rest = signature.parameters.values()
+        group = first.replace(name="group", annotation=Group)
+        self.__signature__ = inspect.Signature([group, *rest])
+
+    def __call__(self, group: Group, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        work = self.start(group, *args, **kwargs)
+        work.wait()
+        value: T = work._value
+        return value
+
+    def start(self, group: Group, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = Call(group, self._steps.__name__)
+        return Work(call, self._steps(call, *args, **kwargs))
+
+    def __reduce__(self) -> str:
+        return self._steps.__name__
