@@ -1,0 +1,1 @@
+"""Where ranks run. `choose.open_world` picks the world that a name stands for."""

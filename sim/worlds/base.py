@@ -1,0 +1,177 @@
+"""What a world is given, and what it reports."""
+
+from __future__ import annotations
+
+import bdb
+import contextvars
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal
+
+from shardcheck.schema.errors import Unsupported
+
+DEFAULT_TIMEOUT = 20.0
+_HARNESS = str(Path(__file__).parent.parent)
+_MOST_FRAMES = 6
+_MOST_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Job:
+    """Each rank of each group runs `program(comm of its group, payloads[rank])`."""
+
+    program: Callable[[Any, Any], Any]
+    groups: Sequence[Sequence[int]]
+    payloads: Mapping[int, Any]
+    schedule: int = 0
+    device: str = "host"
+
+    @property
+    def world_size(self) -> int:
+        return max(self.payloads) + 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended a rank."""
+
+    # `declined`: NotImplementedError, a subject's deliberate refusal of a case.
+    kind: Literal["error", "value_error", "declined", "unsupported"]
+    type_name: str
+    text: str
+    frames: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        try:
+            text = str(error)[:_MOST_CHARACTERS]
+        except Exception:
+            text = "(its message cannot be printed)"
+        details = type(error).__name__, text, _subject_frames(frames)
+        if isinstance(error, Unsupported):
+            return cls("unsupported", *details)
+        if isinstance(error, NotImplementedError):
+            return cls("declined", *details)
+        return cls("value_error" if isinstance(error, ValueError) else "error", *details)
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.text}" if self.text else self.type_name
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A communication that has been started. Ranks are numbered as in the world."""
+
+    kind: Literal["send", "receive", "probe", "collective"]
+    # Empty for a wildcard.
+    peers: tuple[int, ...]
+    tag: int | None
+    call: str
+    line: str
+
+    def __str__(self) -> str:
+
+        who = name_ranks(self.peers) if self.peers else "any rank"
+        if self.kind == "collective":
+            return f"{who} to call {self.call}"
+        tag = "any tag" if self.tag is None else f"tag {self.tag}"
+        if self.kind == "send":
+            return f"{who} to receive its message ({tag})"
+        return f"a message from {who} ({tag})"
+
+
+def describe_unreceived(send: Pending) -> str:
+    return (
+        f"its message to rank {send.peers[0]} (tag {send.tag}) was never received; "
+        f"it came from {send.call} at {send.line}"
+    )
+
+
+def describe_open_request(started: Pending) -> str:
+    return f"it never completed the request of {started.call} at {started.line}"
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Where a rank was when the run stopped. Without `waits_for`, it was still running."""
+
+    frames: tuple[str, ...]
+    call: str = ""
+    waits_for: tuple[Pending, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Mapping[int, Any] = field(default_factory=dict)
+    failures: Mapping[int, Failure] = field(default_factory=dict)
+    stalls: Mapping[int, Stall] = field(default_factory=dict)
+    # Messages and requests that outlived the run: the rank to blame, and what it left.
+    leftovers: Sequence[tuple[int, str]] = ()
+    # Set when the stalls are not a proven deadlock: the seconds after which the run was ended.
+    deadline: float | None = None
+    crash: Crash | None = None
+
+
+@dataclass(frozen=True)
+class Crash:
+    rank: int | None
+    cause: str
+    output: str = ""
+
+
+class World(ABC):
+    name: str
+    # False where a crash ends the driver too.
+    survives_crashes = True
+
+    @abstractmethod
+    def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
+        """Raises Unsupported if this machine cannot run the job."""
+
+
+class Abandoned(BaseException):
+    """Unwinds a rank whose run is over. `except Exception` does not stop it."""
+
+
+def run_program(program: Callable[[Any, Any], Any], comm: Any, payload: Any) -> Any:
+    """The program's result, or a Failure. Each run of each rank has its own context variables."""
+    try:
+        return contextvars.Context().run(program, comm, payload)
+    except (Abandoned, KeyboardInterrupt, bdb.BdbQuit):
+        raise
+    except BaseException as error:
+        return Failure.of(error)
+
+
+def frames_from(frame: FrameType | None) -> tuple[str, ...]:
+    """The subject's part of a live stack, innermost first."""
+    return _subject_frames(traceback.walk_stack(frame)) if frame else ()
+
+
+def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
+    lines = []
+    for frame, number in frames:
+        code = frame.f_code
+        if code is run_program.__code__:
+            break
+        if not code.co_filename.startswith(_HARNESS):
+            lines.append(f"{short_path(code.co_filename)}:{number} in {code.co_name}")
+    return tuple(lines[:_MOST_FRAMES])
+
+
+def short_path(path: str) -> str:
+    for base in (Path.cwd(), Path(_HARNESS).parent.parent):
+        if Path(path).is_relative_to(base) and base != base.parent:
+            return str(Path(path).relative_to(base))
+    return path
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(set(ranks))
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed[:8]))}{more}"

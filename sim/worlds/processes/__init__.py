@@ -1,0 +1,1 @@
+"""Ranks in other processes: the `mpi` world, and the simulator under supervision."""

@@ -1,0 +1,210 @@
+"""The driver's side of a run on other processes: start it, watch it, and tidy up after it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Crash, Failure, Job, Outcome, Stall, World
+from shardcheck.sim.worlds.processes import audit
+from shardcheck.sim.worlds.processes.messages import (
+    Accounts,
+    Drain,
+    Finished,
+    Look,
+    Program,
+    Sighting,
+    Start,
+    Unwind,
+    pack_program,
+)
+
+_FIRST_LOOK = 0.03
+# For an answer that takes no work. Running out of it costs a restart, never a verdict.
+_ANSWER_SECONDS = 3.0
+_order_numbers = itertools.count()
+
+
+class Died(Exception):
+    def __init__(self, crash: Crash) -> None:
+        self.crash = crash
+
+
+class Pool(ABC):
+    """Worker processes, numbered from 0."""
+
+    @abstractmethod
+    def prepare(self, size: int) -> None:
+        """Has at least `size` idle workers on return, or raises Unsupported."""
+
+    @abstractmethod
+    def send(self, worker: int, message: Any) -> None: ...
+
+    @abstractmethod
+    def receive(self, timeout: float) -> list[tuple[int, Any]]:
+        """Whatever has come, by worker. Raises Died if a worker has."""
+
+    @abstractmethod
+    def give_up(self) -> None:
+        """The workers are stuck, or in no known state."""
+
+
+class _Run:
+    """One job on its way through a pool."""
+
+    def __init__(self, pool: Pool, starts: Mapping[int, Start]) -> None:
+        self._pool, self._workers = pool, list(starts)
+        self._answers: dict[int, dict[int, Any]] = {}
+        self.finished: dict[int, Finished] = self._ask(starts)
+        self.sightings: dict[int, Sighting] = {}
+
+    def watch(self, timeout: float) -> bool:
+        """Waits for the end or for a proven deadlock. False if the time ran out first."""
+        start = time.monotonic()
+        pause = _FIRST_LOOK
+        while not self._await(self.finished, min(pause, timeout)):
+            expired = time.monotonic() - start > timeout
+            before, self.sightings = self.sightings, self._ask_all(Look())
+            if self._await(self.sightings) and audit.is_deadlock(before, self.sightings):
+                # An answer to Start may still be on its way from a rank that was seen finished.
+                self._await(self.finished, wanted=self._seen_finished())
+                return True
+            if expired:
+                return len(self.finished) == len(self._workers)
+            resting = all(sighting.at_rest for sighting in self.sightings.values())
+            pause = 0.005 if resting and not before else _FIRST_LOOK + (time.monotonic() - start) / 8
+        return True
+
+    def stalls(self) -> dict[int, Stall]:
+        found: dict[int, Stall] = {}
+        for worker in self._workers:
+            if worker not in self.finished:
+                seen = self.sightings.get(worker)
+                found.update(seen.stalls if seen and seen.stalls else {worker: Stall(())})
+        return found
+
+    def settle(self) -> None:
+        """Calls stuck ranks back and empties the network, or else gives the workers up."""
+        if len(self.finished) == len(self._workers):
+            final = [end.accounts for end in self.finished.values()]
+            if not audit.unreceived(final) and not any(
+                one.unfinished_receives or one.unfinished_sends or one.open_requests
+                for one in final
+            ):
+                return
+        accounts: dict[int, Accounts] = self._ask_all(Unwind())
+        if self._await(accounts) and all(one.complete for one in accounts.values()):
+            left = audit.unreceived(accounts.values()).items()
+            drains = {w: Drain({c: n for c, n in left if c.dest == w}) for w in self._workers}
+            if self._await(self._ask(drains)):
+                return
+        self._pool.give_up()
+
+    def _seen_finished(self) -> list[int]:
+        return [worker for worker, sighting in self.sightings.items() if not sighting.stalls]
+
+    def _ask_all(self, order: Any) -> dict[int, Any]:
+        return self._ask(dict.fromkeys(self._workers, order))
+
+    def _ask(self, orders: Mapping[int, Any]) -> dict[int, Any]:
+        """Sends orders, and returns the table that their answers will fill."""
+        number = next(_order_numbers)
+        self._answers[number] = {}
+        for worker, order in orders.items():
+            self._pool.send(worker, (number, order))
+        return self._answers[number]
+
+    def _await(
+        self,
+        answers: Mapping[int, Any],
+        timeout: float = _ANSWER_SECONDS,
+        wanted: Iterable[int] | None = None,
+    ) -> bool:
+        end, needed = time.monotonic() + timeout, set(self._workers if wanted is None else wanted)
+        while not needed <= answers.keys():
+            if (left := end - time.monotonic()) <= 0:
+                return False
+            for worker, (number, answer) in self._pool.receive(left):
+                if answer is not None and number in self._answers:
+                    self._answers[number][worker] = answer
+        return True
+
+
+class RemoteWorld(World):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._packed: tuple[Any, Program] | None = None
+
+    def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
+        if self._packed is None or self._packed[0] is not job.program:
+            self._packed = job.program, pack_program(job.program)
+        starts = {worker: Start(self._packed[1], work) for worker, work in self._share(job).items()}
+        self._pool.prepare(max(starts) + 1)
+        try:
+            return self._see_through(_Run(self._pool, starts), job, timeout)
+        except Died as death:
+            self._pool.give_up()
+            return Outcome(crash=death.crash)
+        except BaseException:
+            self._pool.give_up()
+            raise
+
+    @abstractmethod
+    def _share(self, job: Job) -> dict[int, Any]:
+        """Each worker's part of a job."""
+
+    @abstractmethod
+    def _see_through(self, run: _Run, job: Job, timeout: float) -> Outcome: ...
+
+
+class MpiWorld(RemoteWorld):
+    name = "mpi"
+
+    def _share(self, job: Job) -> dict[int, Any]:
+        return {
+            rank: (members, job.payloads[rank], job.device)
+            for members in map(tuple, job.groups)
+            for rank in members
+        }
+
+    def _see_through(self, run: _Run, job: Job, timeout: float) -> Outcome:
+        in_time = run.watch(timeout)
+        finished, stalls = dict(run.finished), run.stalls()
+        run.settle()
+        ends = {rank: pickle.loads(end.end) for rank, end in sorted(finished.items())}
+        failures = {rank: end for rank, end in ends.items() if isinstance(end, Failure)}
+        return Outcome(
+            results={rank: end for rank, end in ends.items() if rank not in failures},
+            failures=failures,
+            stalls=stalls,
+            leftovers=[] if stalls else audit.leftovers({r: e.accounts for r, e in finished.items()}),
+            deadline=None if in_time else timeout,
+        )
+
+
+class SupervisedSimulator(RemoteWorld):
+    """The simulator in a child process, so that a segfault or an endless loop is an outcome."""
+
+    name = "sim"
+
+    def _share(self, job: Job) -> dict[int, Any]:
+        return {0: dataclasses.replace(job, program=_sent_apart)}
+
+    def _see_through(self, run: _Run, job: Job, timeout: float) -> Outcome:
+        # One processor does all ranks' work, which may grow with the square of their number.
+        timeout *= max(1.0, (len(job.payloads) / 64) ** 2)
+        if run.watch(timeout):
+            outcome: Outcome = pickle.loads(run.finished[0].end)
+            return outcome
+        stalls = run.stalls()
+        self._pool.give_up()
+        return Outcome(stalls=stalls, deadline=timeout)
+
+
+def _sent_apart(comm: Any, payload: Any) -> None:
+    raise AssertionError("the worker puts the job's program, which is packed apart, in its place")

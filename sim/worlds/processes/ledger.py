@@ -1,0 +1,220 @@
+"""Follows one real rank's transfers, so that a hang can be proven, explained and undone."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mpi4py import MPI
+
+from shardcheck.sim.worlds.base import Abandoned, Pending
+from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer
+from shardcheck.sim.worlds.processes.messages import Accounts, Channel, Pattern
+
+# The context of the messages with which ranks meet before a collective.
+GATE = ("gate",)
+
+
+def nap(waited: float, longest: float) -> None:
+    """Yields at first, then sleeps for a twentieth of the time waited so far."""
+    if waited < 0.001:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / 20, longest))
+
+
+class RealTransfer(Transfer):
+    """With a route it is a send (a Channel) or a receive; without, a nonblocking collective."""
+
+    endpoint: Ledger
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        request: Any,
+        members: Sequence[int],
+        route: Channel | Pattern | None = None,
+    ) -> None:
+        self.endpoint, self.request, self.members, self.route = ledger, request, members, route
+        self.origin = Origin.here()
+        self.envelope: Envelope | None = None
+        self.error: Exception | None = None
+        self.place = ledger.enter(self)
+
+    def check(self) -> bool:
+        """Asks the library whether it is over, and books what arrived."""
+        status = MPI.Status()
+        try:
+            if not self.request.Test(status):
+                return False
+        except MPI.Exception as error:
+            self.error = error
+        if isinstance(self.route, Pattern) and not status.Is_cancelled():
+            self.envelope = Envelope(status.source, status.tag, status.count)
+            if 0 <= status.source < len(self.members):
+                source = self.members[status.source]
+                channel = Channel(self.route.context, source, self.route.dest, status.tag)
+                self.endpoint.received[channel] += 1
+            else:
+                self.endpoint.complete = False
+        return True
+
+    def collect(self) -> Envelope | None:
+        self.release()
+        if self.error:
+            raise self.error
+        return self.envelope
+
+    def cancel(self) -> None:
+        if isinstance(self.route, Pattern) and not self.ready:
+            self.request.Cancel()
+
+    def release(self) -> None:
+        with self.endpoint.lock:
+            self.endpoint.open.pop(self, None)
+
+    def pending(self) -> Pending:
+        route, call, line = self.route, self.origin.call, self.origin.line
+        if route is None:
+            others = tuple(rank for rank in self.members if rank != self.endpoint.rank)
+            return Pending("collective", others, None, call, line)
+        peer = route.dest if isinstance(route, Channel) else route.source
+        peers = () if peer is None else (peer,)
+        if route.context == GATE:
+            return Pending("collective", peers, None, call, line)
+        if isinstance(route, Channel):
+            return Pending("send", peers, route.tag, call, line)
+        return Pending("receive", peers, route.tag, call, line)
+
+
+class RealProbe(RealTransfer):
+    """Its `request` is a function that probes once."""
+
+    def check(self) -> bool:
+        status = MPI.Status()
+        if self.request(status):
+            self.envelope = Envelope(status.source, status.tag, status.count)
+        return self.envelope is not None
+
+    def cancel(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        super().release()
+        with self.endpoint.lock:
+            self.endpoint.unfinished.pop(self, None)
+
+
+class Ledger:
+    def __init__(self, rank: int, gate: Any) -> None:
+        self.rank, self.gate = rank, gate
+        # The thread that answers the driver reads what the rank's thread writes.
+        self.lock = threading.RLock()
+        self.sent: Counter[Channel] = Counter()
+        self.received: Counter[Channel] = Counter()
+        self.unfinished: dict[RealTransfer, None] = {}
+        self.open: dict[RealTransfer, None] = {}
+        self.awaited: Sequence[RealTransfer] = ()
+        self.blocked = False
+        self.complete = True
+        self.abandoned = False
+        # By context: the real communicator and its members.
+        self.comms: dict[tuple[Any, ...], tuple[Any, Sequence[int]]] = {}
+        self.other_comms: list[Any] = []
+        self._last_sends: dict[Channel, Origin] = {}
+        self._changes = 0
+
+    def enter(self, transfer: RealTransfer) -> int:
+        """Books a new transfer, and returns how many came before it on its channel."""
+        with self.lock:
+            self._changes += 1
+            self.unfinished[transfer] = self.open[transfer] = None
+            if not isinstance(transfer.route, Channel):
+                self.complete &= transfer.route is not None
+                return 0
+            self._last_sends[transfer.route] = transfer.origin
+            self.sent[transfer.route] += 1
+            return self.sent[transfer.route] - 1
+
+    def progress(self) -> None:
+        with self.lock:
+            for transfer in list(self.unfinished):
+                if transfer.check():
+                    del self.unfinished[transfer]
+                    transfer.ready = True
+                    self._changes += 1
+
+    def block(self, transfers: Sequence[RealTransfer]) -> None:
+        start = time.monotonic()
+        with self.lock:
+            self.awaited, self.blocked = transfers, True
+        try:
+            while not self._any_ready(transfers):
+                nap(time.monotonic() - start, 0.002)
+        finally:
+            with self.lock:
+                self.awaited, self.blocked = (), False
+                self._changes += 1
+
+    def poll(self, transfers: Sequence[RealTransfer]) -> None:
+        ready = self._any_ready(transfers)
+        self.awaited = () if ready else transfers
+        if not ready:
+            os.sched_yield()
+
+    def choose(self, options: Sequence[int]) -> int:
+        return options[0]
+
+    def _any_ready(self, transfers: Sequence[RealTransfer]) -> bool:
+        if self.abandoned:
+            raise Abandoned
+        self.progress()
+        return any(transfer.ready for transfer in transfers)
+
+    def accounts(self) -> Accounts:
+        with self.lock:
+            routes = [(transfer.route, transfer.place) for transfer in self.unfinished]
+            return Accounts(
+                sent=dict(self.sent),
+                received=dict(self.received),
+                last_sends=dict(self._last_sends),
+                unfinished_receives=[route for route, _ in routes if isinstance(route, Pattern)],
+                unfinished_sends=[(r, place) for r, place in routes if isinstance(r, Channel)],
+                open_requests=[transfer.pending() for transfer in self.open],
+                complete=self.complete,
+                changes=self._changes,
+            )
+
+    def cancel_receives(self) -> None:
+        for transfer in list(self.unfinished):
+            transfer.cancel()
+        while any(isinstance(transfer.route, Pattern) for transfer in self.unfinished):
+            self.progress()
+            os.sched_yield()
+
+    def drain(self, unreceived: Mapping[Channel, int]) -> None:
+        """Takes in what nobody asked for, so that every send ends and no later run meets it."""
+        wanted = Counter(unreceived)
+        while +wanted or self.unfinished:
+            self.progress()
+            for channel in +wanted:
+                comm, source = self.gate, channel.source
+                if channel.context != GATE:
+                    comm, members = self.comms[channel.context]
+                    source = members.index(source)
+                status = MPI.Status()
+                if message := comm.Improbe(source, channel.tag, status):
+                    message.Recv(bytearray(status.count))
+                    wanted[channel] -= 1
+            os.sched_yield()
+
+    def free_comms(self) -> None:
+        for comm in [*(comm for comm, _ in self.comms.values()), *self.other_comms]:
+            with suppress(MPI.Exception):
+                comm.free()
+        self.comms, self.other_comms = {}, []

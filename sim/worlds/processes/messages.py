@@ -1,0 +1,153 @@
+"""What the driver and a rank's process tell each other."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from shardcheck.schema.errors import InputError, Unsupported
+from shardcheck.sim.worlds.base import Pending, Stall
+
+
+class Channel(NamedTuple):
+    """Messages on one channel arrive in order. Ranks are numbered as in the world."""
+
+    context: tuple[Any, ...]
+    source: int
+    dest: int
+    tag: int
+
+
+class Pattern(NamedTuple):
+    """What a receive or probe would match; None is a wildcard."""
+
+    context: tuple[Any, ...]
+    source: int | None
+    dest: int
+    tag: int | None
+
+    def matches(self, channel: Channel) -> bool:
+        return all(mine in (None, theirs) for mine, theirs in zip(self, channel, strict=True))
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """One rank's traffic so far in a run."""
+
+    sent: Mapping[Channel, int] = field(default_factory=dict)
+    received: Mapping[Channel, int] = field(default_factory=dict)
+    last_sends: Mapping[Channel, Any] = field(default_factory=dict)
+    unfinished_receives: Sequence[Pattern] = ()
+    # With each send, how many came before it on its channel.
+    unfinished_sends: Sequence[tuple[Channel, int]] = ()
+    open_requests: Sequence[Pending] = ()
+    # False once the rank has made a call that the accounts cannot follow.
+    complete: bool = True
+    changes: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function on its way to another process, and what it takes to import its modules."""
+
+    pickled: bytes
+    search_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Start:
+    program: Program
+    # For an MPI rank, its group, payload and device; for the simulator, the whole job.
+    work: Any
+
+
+@dataclass(frozen=True)
+class Look:
+    """Asks for a Sighting."""
+
+
+@dataclass(frozen=True)
+class Unwind:
+    """Asks a rank to leave its program and cancel its receives, and then for its Accounts."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Asks a rank to receive what is left for it, so that its communicators can be freed."""
+
+    unreceived: Mapping[Channel, int]
+
+
+@dataclass(frozen=True)
+class Stop:
+    verdict: Any = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    # The pickled result or Failure, so that the driver unpickles it at a time of its choosing.
+    end: bytes
+    accounts: Accounts
+
+
+@dataclass(frozen=True)
+class Sighting:
+    stalls: Mapping[int, Stall]
+    # Whether the rank can do nothing more until a message comes.
+    at_rest: bool
+    accounts: Accounts
+
+
+def pack_program(program: Any) -> Program:
+    """The user's own modules go by value: a test file may not be importable on other ranks."""
+    modules = {sys.modules.get(getattr(part, "__module__", "")) for part in _parts(program)}
+    own = [module for module in modules if module and _is_users_own(module)]
+    search_path = tuple(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        with suppress(Exception):
+            return Program(cloudpickle.dumps(program), search_path)
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+    try:
+        # A module that holds, say, a lock or a loaded library must be imported by each rank.
+        return Program(cloudpickle.dumps(program), search_path)
+    except Exception as error:
+        raise InputError(f"the subject cannot be sent to other processes: {error}") from None
+
+
+@functools.lru_cache(maxsize=1)
+def unpack_program(program: Program) -> Any:
+    sys.path += [entry for entry in program.search_path if entry not in sys.path]
+    try:
+        return pickle.loads(program.pickled)
+    except Exception as error:
+        raise Unsupported(f"a rank cannot load the subject ({error!r}): install it there") from None
+
+
+def _parts(program: Any) -> Iterator[Any]:
+    if isinstance(program, functools.partial):
+        for part in (program.func, *program.args, *program.keywords.values()):
+            yield from _parts(part)
+    elif callable(program):
+        yield program
+
+
+def _is_users_own(module: Any) -> bool:
+    file = getattr(module, "__file__", None)
+    if file is None or module.__name__.partition(".")[0] in ("shardcheck", "__main__"):
+        return False
+    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not installed and not Path(file).is_relative_to(sysconfig.get_path("stdlib"))

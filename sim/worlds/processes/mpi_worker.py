@@ -1,0 +1,87 @@
+"""The worker that is one real MPI rank."""
+
+from __future__ import annotations
+
+import functools
+from types import FrameType
+from typing import Any
+
+from mpi4py import MPI
+
+from shardcheck.gpu.devices.cuda import use_gpu, why_no_gpu
+from shardcheck.schema.errors import Unsupported
+from shardcheck.sim.worlds.base import Abandoned, Stall, frames_from, run_program
+from shardcheck.sim.worlds.calls.request import Origin, as_mpi_request
+from shardcheck.sim.worlds.processes.ledger import Ledger
+from shardcheck.sim.worlds.processes.messages import Drain, Finished, Sighting, Start, Unwind
+from shardcheck.sim.worlds.processes.watched import WatchedComm
+from shardcheck.sim.worlds.processes.worker import Link, Worker, call_packed, pickle_end
+
+
+class MpiWorker(Worker):
+    def __init__(self, link: Link) -> None:
+        """Every rank of the MPI job makes one, together."""
+        super().__init__(link)
+        self._base, self._gate = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        node = self._base.Split_type(MPI.COMM_TYPE_SHARED)
+        self._local_rank = node.Get_rank()
+        node.Free()
+        self._ledger = self._newest_ledger = Ledger(self._base.rank, self._gate)
+        self._finished_ledger: Ledger | None = None
+
+    def hear(self, order: Any) -> None:
+        if isinstance(order, Start):
+            self._newest_ledger = Ledger(self._base.rank, self._gate)
+        elif isinstance(order, Unwind):
+            self._newest_ledger.abandoned = True
+
+    def idle(self) -> None:
+        # A peer's send may need this rank to call into the library, finished or not.
+        self._gate.Iprobe()
+        self._ledger.progress()
+
+    def carry_out(self, order: Any) -> Any:
+        if isinstance(order, Start):
+            return self._run(order)
+        if isinstance(order, Drain):
+            self._ledger.drain(order.unreceived)
+        else:
+            self._ledger.cancel_receives()
+        return self._ledger.accounts()
+
+    def sighting(self, frame: FrameType | None) -> Sighting:
+        ledger = self._newest_ledger
+        with ledger.lock:
+            if ledger is self._finished_ledger:
+                return Sighting({}, True, ledger.accounts())
+            waits = tuple(transfer.pending() for transfer in ledger.awaited if not transfer.ready)
+            at_rest = ledger.blocked and len(waits) == len(ledger.awaited)
+            call = Origin.here(frame).call if frame else ""
+            stall = Stall(frames_from(frame), call, waits)
+            return Sighting({ledger.rank: stall}, at_rest, ledger.accounts())
+
+    def _run(self, order: Start) -> Finished | None:
+        self._ledger.free_comms()
+        ledger = self._ledger = self._newest_ledger
+        members, payload, device = order.work
+        everyone = self._base.Get_group()
+        group = everyone.Incl(members)
+        comm = WatchedComm.around(self._base.Create_group(group), ledger, (), members)
+        group.Free()
+        everyone.Free()
+        try:
+            program = functools.partial(self._on_device, device, order)
+            with as_mpi_request():
+                end = run_program(program, comm, payload)
+            return Finished(pickle_end(end), ledger.accounts())
+        except Abandoned:
+            return None
+        finally:
+            self._finished_ledger = ledger
+
+    def _on_device(self, device: str, order: Start, comm: Any, payload: Any) -> Any:
+        if device == "cuda":
+            if reason := why_no_gpu():
+                raise Unsupported(f"rank {self._base.rank} needs a GPU, but {reason}")
+            use_gpu(self._local_rank)
+        return call_packed(order.program, comm, payload)

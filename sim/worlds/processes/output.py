@@ -1,0 +1,56 @@
+"""Reads what worker processes print, and keeps the end of it."""
+
+import os
+import selectors
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+
+_KEPT_BYTES = 4096
+
+
+class OutputPump:
+    def __init__(self, echo: bool) -> None:
+        self.echo = echo
+        self._selector = selectors.DefaultSelector()
+        self._tails: defaultdict[Hashable, bytes] = defaultdict(bytes)
+        self._stopping = False
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def add(self, source: int | None, descriptor: int) -> None:
+        """Takes a descriptor over. Source None is the launcher, whose banners are not echoed."""
+        self._selector.register(descriptor, selectors.EVENT_READ, source)
+
+    def tail(self, source: int | None) -> str:
+        return self._tails[source].decode(errors="replace").strip()
+
+    def finish(self) -> None:
+        """Reads what is left, once the processes have ended."""
+        self._stopping = True
+        self._thread.join()
+        # Bounded, since a process that a subject started may still be printing.
+        for _ in range(256):
+            self._read(0)
+        for key in list(self._selector.get_map().values()):
+            os.close(key.fd)
+        self._selector.close()
+
+    def _pump(self) -> None:
+        while not self._stopping:
+            self._read(0.05)
+
+    def _read(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            data = b""
+            with suppress(OSError):
+                data = os.read(key.fd, 65536)
+            self._tails[key.data] = (self._tails[key.data] + data)[-_KEPT_BYTES:]
+            if not data:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+            elif self.echo and key.data is not None:
+                with suppress(OSError, ValueError):
+                    print(data.decode(errors="replace"), end="", file=sys.stdout, flush=True)

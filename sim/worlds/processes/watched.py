@@ -1,0 +1,155 @@
+"""A real communicator whose traffic is booked in a Ledger.
+
+Blocking point-to-point calls become nonblocking ones that the rank can be called back from. A
+blocking collective is the library's own, but is entered only once every member has come to it.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from shardcheck.sim.worlds.calls.library import mpi_error
+from shardcheck.sim.worlds.calls.pairs import PointToPoint
+from shardcheck.sim.worlds.calls.request import Request, Transfer
+from shardcheck.sim.worlds.processes.ledger import GATE, Ledger, RealProbe, RealTransfer
+from shardcheck.sim.worlds.processes.messages import Channel, Pattern
+
+_COLLECTIVES = """
+    Allgather Allgatherv Allreduce Alltoall Alltoallv Alltoallw Barrier Bcast Exscan Gather Gatherv
+    Reduce Reduce_scatter Reduce_scatter_block Scan Scatter Scatterv
+""".split()  # noqa: SIM905
+_OBJECT_COLLECTIVES = """
+    allgather allreduce alltoall barrier bcast exscan gather reduce scan scatter
+""".split()  # noqa: SIM905
+# These bring communicators, requests or messages that the ledger does not see.
+_UNFOLLOWED = """
+    Bsend Rsend Ibsend Irsend Isendrecv Isendrecv_replace Mprobe Improbe bsend ibsend mprobe improbe
+    Send_init Ssend_init Bsend_init Rsend_init Recv_init Psend_init Precv_init
+    Create Create_cart Create_dist_graph Create_dist_graph_adjacent Create_graph Create_group
+    Create_intercomm Dup_with_info Idup Idup_with_info Split_type
+""".split()  # noqa: SIM905
+
+
+class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
+    _ledger: Ledger
+    _real: Any
+    _context: tuple[Any, ...]
+    _collectives: int
+
+    @classmethod
+    def around(
+        cls, real: Any, ledger: Ledger, context: tuple[Any, ...], members: tuple[int, ...]
+    ) -> WatchedComm:
+        comm = cls(real)
+        comm._real, comm._ledger, comm._context, comm._members = real, ledger, context, members
+        comm._collectives = 0
+        ledger.comms[context] = real, members
+        return comm
+
+    def Dup(self, info: Any = None) -> WatchedComm:
+        self._meet("Dup")
+        context = (*self._context, self._collectives)
+        return self.around(self._real.Dup(info), self._ledger, context, self._members)
+
+    def Clone(self) -> WatchedComm:
+        return self.Dup()
+
+    def Split(self, color: int = 0, key: int = 0) -> Any:
+        self._meet("Split")
+        part = self._real.Split(color, key)
+        if not part:
+            return part
+        inner, outer = part.Get_group(), self._real.Get_group()
+        members = tuple(self._members[rank] for rank in inner.Translate_ranks(None, outer))
+        inner.Free()
+        outer.Free()
+        return self.around(part, self._ledger, (*self._context, self._collectives, color), members)
+
+    def Free(self) -> None:
+        # The ledger frees the real one after the run, once nothing is left in it.
+        self._live()
+        self.free()
+
+    def free(self) -> None:
+        self._real = MPI.COMM_NULL
+
+    def __bool__(self) -> bool:
+        return bool(self._real)
+
+    def _live(self) -> Any:
+        if not self._real:
+            raise mpi_error("ERR_COMM", "invalid communicator: it was freed")
+        return self._real
+
+    def _post_send(self, buf: Any, dest: int, tag: int, synchronous: bool) -> Transfer:
+        request = (self._live().Issend if synchronous else self._live().Isend)(buf, dest, tag)
+        route = Channel(self._context, self._ledger.rank, self._members[dest], int(tag))
+        return RealTransfer(self._ledger, request, self._members, route)
+
+    def _post_receive(self, buf: Any, source: int | None, tag: int | None) -> Transfer:
+        request = self._live().Irecv(buf, *_with_wildcards(source, tag))
+        return RealTransfer(self._ledger, request, self._members, self._route(source, tag))
+
+    def _post_probe(self, source: int | None, tag: int | None) -> Transfer:
+        real = self._live()
+
+        def probe(status: Any) -> Any:
+            return real.Iprobe(*_with_wildcards(source, tag), status)
+
+        return RealProbe(self._ledger, probe, self._members, self._route(source, tag))
+
+    def _route(self, source: int | None, tag: int | None) -> Pattern:
+        sender = None if source is None else self._members[source]
+        return Pattern(self._context, sender, self._ledger.rank, tag)
+
+    def _meet(self, call: str) -> None:
+        """Waits until every member has come to the same collective."""
+        self._live()
+        self._collectives += 1
+        ledger, me, everyone = self._ledger, self._ledger.rank, range(self._ledger.gate.size)
+        tag = zlib.crc32(repr((self._context, self._collectives, call.lower())).encode()) % 32768
+        transfers = []
+        for peer in self._members:
+            if peer != me:
+                arrival = ledger.gate.Irecv(bytearray(), peer, tag)
+                transfers.append(RealTransfer(ledger, arrival, everyone, Pattern(GATE, peer, me, tag)))
+                greeting = ledger.gate.Isend(b"", peer, tag)
+                transfers.append(RealTransfer(ledger, greeting, everyone, Channel(GATE, me, peer, tag)))
+        while waiting := [transfer for transfer in transfers if not transfer.ready]:
+            ledger.block(waiting)
+        for transfer in transfers:
+            transfer.collect()
+
+
+def _with_wildcards(source: int | None, tag: int | None) -> tuple[int, int]:
+    return MPI.ANY_SOURCE if source is None else source, MPI.ANY_TAG if tag is None else tag
+
+
+_REAL_REQUEST = MPI.Request
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def call(self: WatchedComm, *args: Any, **kwargs: Any) -> Any:
+        if name in _COLLECTIVES or name in _OBJECT_COLLECTIVES:
+            self._meet(name)
+            return getattr(self._real, name)(*args, **kwargs)
+        self._ledger.complete = False
+        result = getattr(self._live(), name)(*args, **kwargs)
+        if isinstance(result, MPI.Comm):
+            self._ledger.other_comms.append(result)
+        if type(result) is _REAL_REQUEST:
+            return Request(RealTransfer(self._ledger, result, self._members))
+        return result
+
+    # A diagnosis reads the name of the call from the stack.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call
+
+
+_NONBLOCKING = [f"I{name.lower()}" for name in _COLLECTIVES]
+for _name in (*_COLLECTIVES, *_OBJECT_COLLECTIVES, *_NONBLOCKING, *_UNFOLLOWED):
+    setattr(WatchedComm, _name, _passed_on(_name))
