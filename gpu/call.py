@@ -68,9 +68,7 @@ class Call:
             return
         self.adopt(out, "out")
         if out.shape != tuple(shape) or out.dtype != dtype:
-            raise InputError(
-                f"out must be {dtype}{list(shape)}, not {out.dtype}{list(out.shape)}"
-            )
+            raise InputError(f"out must be {dtype}{list(shape)}, not {out.dtype}{list(out.shape)}")
         if not getattr(out.flags, "writeable", True) or may_overlap_itself(out.shape, out.strides):
             raise InputError("out is read-only or overlaps itself")
 
@@ -185,8 +183,7 @@ def _verdict(reports: list[Any]) -> Exception:
             if value != usual:
                 return ValueError(
                     f"ranks disagree on {fact.replace('_', ' ')}: rank {rank} has {value}, "
-                    f"rank {values.index(usual)} has {usual}"
-                    + _GLOO_PHRASES.get(fact, "")
+                    f"rank {values.index(usual)} has {usual}" + _GLOO_PHRASES.get(fact, "")
                 )
     raise AssertionError("the ranks' digests differ, but their facts do not")
 

@@ -43,7 +43,9 @@ def sparse_all_reduce(
         ranges = split_by_range(call.device, local, call.size)
         mine = coalesce(call.device, (yield from _swap(call, ranges)))
         total = concatenate(call.device, (yield from _swap(call, [mine] * call.size)))
-    copies = (SparseTensor(total.shape, total.indices.copy(), total.values.copy()) for _ in tensors[1:])
+    copies = (
+        SparseTensor(total.shape, total.indices.copy(), total.values.copy()) for _ in tensors[1:]
+    )
     return [total, *copies]
 
 

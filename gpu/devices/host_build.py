@@ -83,7 +83,7 @@ def _load_or_build(path: Path, compiler: list[str], source: str) -> ctypes.CDLL:
             if build.returncode or not draft.exists():
                 reason = build.stderr.strip()[:600] or f"exit status {build.returncode}"
                 raise Unsupported(
-                    f"the C++ compiler {compiler[0]} cannot build host kernels ({reason}): {_REMEDY}"
+                    f"the compiler {compiler[0]} cannot build host kernels ({reason}): {_REMEDY}"
                 )
             draft.replace(path)
     return ctypes.CDLL(str(path))

@@ -1,4 +1,4 @@
-"""Compiles every kernel with NVRTC, which needs no GPU: `python -m shardcheck.gpu.devices.nvrtc`."""
+"""Builds every kernel with NVRTC, with no GPU: `python -m shardcheck.gpu.devices.nvrtc`."""
 
 from shardcheck.gpu.devices.sources import MODULES, NVRTC_OPTIONS, Module, source_text
 

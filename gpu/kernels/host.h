@@ -88,7 +88,7 @@ static void run_block(std::vector<Fiber>& fibers) {
 }
 
 template <typename... Params, std::size_t... I>
-static void bind(void (*kernel)(Params...), void** args, std::index_sequence<I...>) {
+static void set_body(void (*kernel)(Params...), void** args, std::index_sequence<I...>) {
   thread_body = [=] { kernel(*static_cast<Params*>(args[I])...); };
 }
 
@@ -101,7 +101,7 @@ static const char* launch(void (*kernel)(Params...), int blocks, int threads, in
   for (std::size_t size : {sizeof(Params)...}) {
     if (size != *sizes++) return "an argument's size differs from its parameter's";
   }
-  bind(kernel, args, std::index_sequence_for<Params...>{});
+  set_body(kernel, args, std::index_sequence_for<Params...>{});
   gridDim.x = blocks;
   blockDim.x = threads;
   diverged = false;

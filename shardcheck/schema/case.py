@@ -57,6 +57,12 @@ class StridedArray:
         return self.values.dtype
 
     @property
+    def offset(self) -> int:
+        """How far into its storage the first element lies, which negative strides decide."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return sum(-step * max(n - 1, 0) for n, step in steps if step < 0)
+
+    @property
     def is_contiguous(self) -> bool:
         steps = zip(self.shape, self.strides, c_strides(self.shape), strict=True)
         return self.values.size == 0 or all(n == 1 or step == plain for n, step, plain in steps)

@@ -12,6 +12,7 @@ from shardcheck.schema.limits import MAX_NESTING
 
 # An unclosed string runs to the end of the text, which keeps the scan linear.
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 _DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
@@ -60,6 +61,5 @@ def json_object(
 
 def of_type(value: Any, kind: type, name: str) -> Any:
     if not isinstance(value, kind):
-        wanted = {dict: "an object", list: "a list", str: "a string"}[kind]
-        raise InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+        raise InputError(f"{name} must be {_JSON_NAMES[kind]}, not {reprlib.repr(value)}")
     return value

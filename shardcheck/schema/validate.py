@@ -1,7 +1,7 @@
 """Checks on plain arguments, each with a message that names the argument."""
 
 import reprlib
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from shardcheck.schema.errors import InputError
@@ -29,3 +29,9 @@ def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
     if ndim == 0:
         raise InputError(f"{name} {axis!r} is out of range: a 0-D tensor has no axes")
     return integer(axis, name, -ndim, ndim - 1) % ndim
+
+
+def seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
+        raise InputError(f"{name} must be a number of seconds above 0, not {reprlib.repr(value)}")
+    return float(value)

@@ -77,7 +77,9 @@ class _Run:
             if expired:
                 return len(self.finished) == len(self._workers)
             resting = all(sighting.at_rest for sighting in self.sightings.values())
-            pause = 0.005 if resting and not before else _FIRST_LOOK + (time.monotonic() - start) / 8
+            pause = (
+                0.005 if resting and not before else _FIRST_LOOK + (time.monotonic() - start) / 8
+            )
         return True
 
     def stalls(self) -> dict[int, Stall]:
@@ -182,7 +184,9 @@ class MpiWorld(RemoteWorld):
             results={rank: end for rank, end in ends.items() if rank not in failures},
             failures=failures,
             stalls=stalls,
-            leftovers=[] if stalls else audit.leftovers({r: e.accounts for r, e in finished.items()}),
+            leftovers=[]
+            if stalls
+            else audit.leftovers({r: e.accounts for r, e in finished.items()}),
             deadline=None if in_time else timeout,
         )
 

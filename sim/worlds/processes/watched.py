@@ -116,9 +116,13 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
         for peer in self._members:
             if peer != me:
                 arrival = ledger.gate.Irecv(bytearray(), peer, tag)
-                transfers.append(RealTransfer(ledger, arrival, everyone, Pattern(GATE, peer, me, tag)))
+                transfers.append(
+                    RealTransfer(ledger, arrival, everyone, Pattern(GATE, peer, me, tag))
+                )
                 greeting = ledger.gate.Isend(b"", peer, tag)
-                transfers.append(RealTransfer(ledger, greeting, everyone, Channel(GATE, me, peer, tag)))
+                transfers.append(
+                    RealTransfer(ledger, greeting, everyone, Channel(GATE, me, peer, tag))
+                )
         while waiting := [transfer for transfer in transfers if not transfer.ready]:
             ledger.block(waiting)
         for transfer in transfers:

@@ -98,7 +98,7 @@ class Receive(SimulatedTransfer):
             if self.message:
                 self.buffer[:size] = self.message.read()
             self.buffer[size:] = before[size:]
-        return self.message and Envelope(self.message.seat.rank, self.message.tag, size)
+        return Envelope(self.message.seat.rank, self.message.tag, size) if self.message else None
 
     def cancel(self) -> None:
         if self.mailbox and not self.ready:

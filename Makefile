@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+# A cluster keeps its own MPI: make test EXTRAS=dev
+EXTRAS ?= mpich,dev
+RANKS ?= 8
+OUT ?= out
+
+BIN := $(abspath $(VENV))/bin
+# Sets PATH in the recipe's shell, where every version of make honours it.
+RUN := PATH="$(BIN):$$PATH"
+
+# Open MPI refuses root, and more ranks than cores, without these. MPICH ignores them.
+export OMPI_ALLOW_RUN_AS_ROOT := 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+export OMPI_MCA_rmaps_base_oversubscribe := 1
+export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
+# Both end a job that has run for this many seconds.
+export MPIEXEC_TIMEOUT ?= 1800
+
+.PHONY: report test lint kernels wheel-check install
+
+report: install
+	$(RUN) shardcheck run --out $(OUT)
+
+test: install
+	$(RUN) mpirun -n $(RANKS) pytest --junitxml=$(OUT)/junit.xml $(ARGS)
+
+lint: install
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) mypy scenarios
+	$(RUN) lint-imports
+
+kernels: install
+	$(RUN) python -m shardcheck.gpu.devices.nvrtc
+
+wheel-check: install
+	$(RUN) bash .ci/check-install
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@

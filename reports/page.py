@@ -1,0 +1,94 @@
+"""Puts the tables, charts and findings on one page."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from shardcheck.reports import charts, tables
+from shardcheck.schema.record import STATUSES, Evidence, Record
+from shardcheck.schema.results import write_whole
+
+_MOST_DRAWN_RANKS = 256
+
+
+def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path) -> Path:
+    """`sources` pairs each results folder with its records. Returns the report's path."""
+    located = [(home, r) for home, records in sources for r in records if r.kind == "check"]
+    records = [record for _, record in located]
+    frame, counts = tables.record_frame(records), tables.drawn(records)
+    drawn = {group: tables.drawn_by_op(counts, group) for group in counts["group"].unique()}
+    ratios, histogram = tables.worst_ratios(frame), tables.ratio_histogram(records)
+    meshes = tables.meshes_by_size(counts)
+    with charts.styled():
+        pictures = {
+            "worst": None if ratios.empty else charts.worst_ratio_chart(ratios),
+            "histogram": charts.ratio_histogram_chart(histogram) if histogram else None,
+            "meshes": None if meshes.empty else charts.mesh_chart(meshes),
+            "dtypes": charts.dtype_chart(drawn["dtype"]) if "dtype" in drawn else None,
+        }
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    tally = frame["status"].value_counts()
+    page = environment.get_template("report.html").render(
+        tally={status: int(tally[status]) for status in STATUSES if status in tally},
+        cases=int(frame["cases"].sum()),
+        seconds=float(frame["seconds"].sum()),
+        devices=sorted(frame["device"].unique()),
+        matrix=tables.matrix(frame),
+        findings=[
+            {
+                "number": number,
+                "record": record,
+                "link": _link(home, record.case, folder),
+                "mesh": record.evidence and _mesh_picture(record.evidence),
+            }
+            for number, (home, record) in enumerate(located)
+            if record.is_finding
+        ],
+        unsupported=_reasons(records),
+        charts=pictures,
+        drawn=drawn,
+    )
+    path = folder / "report.html"
+    write_whole(path, page)
+    return path
+
+
+def _link(home: Path, relative: str | None, folder: Path) -> str | None:
+    if not relative:
+        return None
+    return "./" + quote(os.path.relpath(home / relative, folder), errors="replace")
+
+
+def _reasons(records: Sequence[Record]) -> dict[str, list[str]]:
+    """The checks that could not run, by reason."""
+    reasons: dict[str, list[str]] = {}
+    for r in records:
+        if r.status == "unsupported":
+            reasons.setdefault(r.message or "", []).append(f"{r.op} ({r.subject}, {r.world})")
+    return reasons
+
+
+def _mesh_picture(evidence: Evidence) -> list[list[list[dict[str, Any]]]]:
+    """The mesh as planes of rows of cells; its last two axes make a plane."""
+    known = {rank.rank: rank for rank in evidence.ranks}
+    cells = [
+        {
+            "rank": rank,
+            "blamed": rank in known and known[rank].blamed,
+            "group": known[rank].group if rank in known else None,
+        }
+        for rank in evidence.mesh_ranks[:_MOST_DRAWN_RANKS]
+    ]
+    height, width = (1, *evidence.mesh_shape)[-2:]
+    rows = [cells[start : start + width] for start in range(0, len(cells), width)]
+    return [rows[start : start + height] for start in range(0, len(rows), height)]

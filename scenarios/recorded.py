@@ -1,0 +1,55 @@
+"""Runs outputs recorded from the real frameworks through the reference and the implementation.
+
+Usage: python scenarios/recorded.py [DIR]. Exits 0 if all match, 1 on any mismatch, 2 on bad input.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from recordings.sparse_allreduce import check_sparse_allreduce
+
+from shardcheck import InputError
+from shardcheck.sim.worlds.own_job import drive_program
+
+# For each known file: its cases' names, each with what did not match, by where it ran.
+READERS: dict[str, Callable[[Path], Iterator[tuple[str, dict[str, str | None]]]]] = {
+    "sparse_allreduce.jsonl": check_sparse_allreduce,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dir", nargs="?", type=Path, default=Path(__file__).parent / "recorded")
+    folder = parser.parse_args().dir
+    try:
+        files = [folder / name for name in READERS if (folder / name).is_file()]
+        if not files:
+            raise InputError(f"{folder} holds none of the known files: {', '.join(READERS)}")
+        mismatches = [_check_file(file) for file in files]
+    except InputError as error:
+        print(f"recorded.py: {error}", file=sys.stderr)
+        return 2
+    return 1 if any(mismatches) else 0
+
+
+def _check_file(file: Path) -> int:
+    total = failed = 0
+    places: dict[str, int] = {}
+    for name, problems in READERS[file.name](file):
+        total, failed = total + 1, failed + any(problems.values())
+        for place, problem in problems.items():
+            places[place] = places.get(place, 0) + (problem is None)
+            if problem:
+                print(f"MISMATCH {file.name} {name} [{place}]: {problem}")
+    if not total:
+        raise InputError(f"{file} holds no cases")
+    print(f"{file.name}: {total} cases, {total - failed} passed, {failed} failed")
+    for place, matched in places.items():
+        print(f"  {place}: {matched} matched")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(drive_program(main))

@@ -1,0 +1,122 @@
+"""Sparse allreduce as PyTorch's Gloo backend answered it."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardcheck import InputError, Mesh, SparseTensor
+from shardcheck.gpu.collectives.sparse import ALGORITHMS
+from shardcheck.gpu.devices import resolve_device
+from shardcheck.reference.sparse import sparse_all_reduce
+from shardcheck.schema.case import Case, StridedArray, map_arrays
+from shardcheck.schema.dtypes import DTYPES, dtype_name
+from shardcheck.schema.json_input import decode_text, parse_json
+from shardcheck.sim.ops import OPS
+from shardcheck.sim.subjects.builtin import BUILTIN
+from shardcheck.sim.verdict import Checker
+from shardcheck.sim.worlds.choose import WORLDS, open_world
+
+_PHRASES = (
+    "requires non-empty tensor list",
+    "invalid tensor layout",
+    "invalid tensor type",
+    "invalid tensor size",
+    "unsupported reduction operation",
+    "Sparse dimensions do not match",
+)
+# Gloo's limit, which shardcheck does not have. Such a case must agree with the reference instead.
+_FOUR_DIMENSIONS = "_dim <= 4"
+# A value nests once for each dense dimension.
+_MOST_NESTING = 80
+
+
+def check_sparse_allreduce(file: Path) -> Iterator[tuple[str, dict[str, str | None]]]:
+    op, device = OPS["sparse_all_reduce"], resolve_device("auto")
+    checkers = [Checker(op, BUILTIN, open_world(world, 1), device) for world in WORLDS]
+    missing = set()
+    for name, inputs, reduce, recorded in _read(file):
+        try:
+            # The reference leaves floats widened.
+            total = sparse_all_reduce(inputs, reduce)[0][0]
+            rounded = total.values.astype(inputs[0][0].dtype)
+            computed: Any = SparseTensor(total.shape, total.indices, rounded)
+        except InputError as error:
+            computed = str(error)
+        problems = {"reference": _mismatch(computed, recorded)}
+        refusal = _phrase(computed) if isinstance(computed, str) else None
+        operands = [[map_arrays(tensors, StridedArray.contiguous)] for tensors in inputs]
+        for checker, algorithm in ((c, a) for c in checkers for a in ALGORITHMS):
+            settings = {"reduce": reduce}, {"algorithm": algorithm}
+            case = Case(op.name, Mesh([len(inputs)]), (0,), operands, *settings, refusal=refusal)
+            verdict, world = checker.judge(case), checker.world.name
+            if verdict.fault and verdict.fault.status == "unsupported":
+                if world == "sim":
+                    raise InputError(f"the implementation cannot run: {verdict.fault.message}")
+                if verdict.fault.message not in missing:
+                    print(f"not run in {world}: {verdict.fault.message}", file=sys.stderr)
+                missing.add(verdict.fault.message)
+                continue
+            answers = [tensor for output in verdict.outputs.values() for tensor in output]
+            found = (_mismatch(answer, recorded) for answer in answers or [refusal])
+            problem = verdict.fault.message if verdict.fault else next(filter(None, found), None)
+            problems[f"implementation, {algorithm}, {world}, {device}"] = problem
+        yield name, problems
+
+
+def _read(file: Path) -> Iterator[tuple[str, list[list[Any]], str, Any]]:
+    """Each case's name, inputs and reduction, and the recorded result, phrase or None."""
+    for number, line in enumerate(decode_text(file.read_bytes()).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            case = parse_json(line, _MOST_NESTING)
+            inputs = [[_tensor(tensor) for tensor in tensors] for tensors in case["inputs"]]
+            Mesh([len(inputs)])
+            recorded: Any = _tensor(case["result"]) if "result" in case else None
+            if recorded is None and _FOUR_DIMENSIONS not in case["error"]["message"]:
+                recorded = _phrase(case["error"]["message"])
+            parsed = str(case.get("name", f"line {number}")), inputs, str(case["op"]), recorded
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"invalid recording {file}, line {number}: {cause}") from None
+        yield parsed
+
+
+def _tensor(recorded: dict[str, Any]) -> Any:
+    shape, dtype = recorded["shape"], DTYPES[dtype_name(recorded.get("dtype", "float32"))]
+    if recorded.get("layout") == "dense":
+        return np.zeros(shape, dtype)
+    rows = recorded["indices"]
+    nnz = len(recorded["values"])
+    values = np.array(recorded["values"], dtype).reshape(nnz, *shape[len(rows) :])
+    return SparseTensor(shape, np.array(rows, np.int64).reshape(len(rows), nnz), values)
+
+
+def _phrase(message: str) -> str:
+    return next((phrase for phrase in _PHRASES if phrase in message), message)
+
+
+def _mismatch(got: Any, recorded: Any) -> str | None:
+    """Recorded values are exact in binary, so they are compared exactly."""
+    if isinstance(got, str):
+        matches = isinstance(recorded, str) and _phrase(got) == recorded
+        wanted = repr(recorded) if isinstance(recorded, str) else "a result"
+        return None if matches else f"refused with {got!r}, but {wanted} is expected"
+    if recorded is None:
+        return None
+    if isinstance(recorded, str):
+        return f"gave a result, but {recorded!r} was recorded"
+    if got.shape != recorded.shape or not np.array_equal(got.indices, recorded.indices):
+        return (
+            f"shape {got.shape}, indices {got.indices.tolist()}; "
+            f"recorded {recorded.shape}, {recorded.indices.tolist()}"
+        )
+    if got.dtype != recorded.dtype:
+        return f"dtype {got.dtype}, recorded {recorded.dtype}"
+    values = got.values
+    if not np.array_equal(values, recorded.values, equal_nan=values.dtype.kind not in "biu"):
+        return f"values {values.tolist()}, recorded {recorded.values.tolist()}"
+    return None

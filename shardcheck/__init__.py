@@ -1,0 +1,56 @@
+"""shardcheck finds the smallest input on which distributed tensor code is wrong or hangs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardcheck import gpu, strategies
+    from shardcheck.api import check, replay, run_ranks
+    from shardcheck.schema.errors import Finding, InputError, Unsupported
+    from shardcheck.schema.mesh import Mesh
+    from shardcheck.schema.placements import Partial, Replicate, Shard
+    from shardcheck.schema.record import Record
+    from shardcheck.schema.sparse import SparseTensor
+    from shardcheck.sim.subjects.base import Subject
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "InputError",
+    "Mesh",
+    "Partial",
+    "Record",
+    "Replicate",
+    "Shard",
+    "SparseTensor",
+    "Subject",
+    "Unsupported",
+    "check",
+    "gpu",
+    "replay",
+    "run_ranks",
+    "strategies",
+]
+
+# Every pytest run loads this package with its plugin, so each name is imported on first use.
+_HOMES = {
+    **dict.fromkeys(("check", "replay", "run_ranks"), "api"),
+    **dict.fromkeys(("Finding", "InputError", "Unsupported"), "schema.errors"),
+    **dict.fromkeys(("Partial", "Replicate", "Shard"), "schema.placements"),
+    "Mesh": "schema.mesh",
+    "Record": "schema.record",
+    "SparseTensor": "schema.sparse",
+    "Subject": "sim.subjects.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"shardcheck.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"shardcheck.{name}")
+    raise AttributeError(f"module 'shardcheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,46 @@
+"""The `shardcheck` command. Exit status: 0 nothing found, 1 findings, 2 bad input or no check."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from shardcheck.schema.errors import InputError
+from shardcheck.sim.worlds.own_job import drive_program
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return drive_program(lambda: _run_command(arguments))
+    except InputError as error:
+        return _fail(str(error))
+
+
+def _run_command(arguments: Sequence[str] | None) -> int:
+    import typer
+
+    from shardcheck.cli.commands import app
+
+    # A batch system's warning shot ends the run as tidily as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = int(app(args=arguments, prog_name="shardcheck", standalone_mode=False) or 0)
+    except InputError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+    except (KeyboardInterrupt, typer.Abort):
+        status = _INTERRUPTED
+    except typer.TyperException as error:
+        return _fail(error.format_message())
+    if status == _INTERRUPTED:
+        _fail("interrupted; the finished records are kept, and `shardcheck report` reads them")
+    return status
+
+
+def _fail(message: str) -> int:
+    with suppress(OSError):
+        print("shardcheck:", *message.split(), file=sys.stderr, flush=True)
+    return 2

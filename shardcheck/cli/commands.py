@@ -1,0 +1,109 @@
+"""The commands and their flags. Each imports its work on use, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Finds the smallest input on which distributed tensor code is wrong or hangs.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Subject = Annotated[
+    str, Option(metavar="NAME", help="The code to check: builtin, module:attr or file.py:attr.")
+]
+World = Annotated[str | None, Option(metavar="sim|mpi", help="Where ranks run.  [default: both]")]
+Device = Annotated[str, Option(metavar="auto|cuda|host", help="Where arrays live.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Gets report.html, results.jsonl and cases/.")]
+Timeout = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="When one case counts as a hang, unproven.  [default: 20]"),
+]
+Accumulate = Annotated[
+    str | None,
+    Option(metavar="DTYPE", help="The subject's accumulator.  [default: the data's dtype]"),
+]
+
+
+@app.command()
+def run(
+    ops: Annotated[list[str] | None, Argument(metavar="[OP_GLOB]...", help="Default: all.")] = None,
+    subject: Subject = "builtin",
+    world: World = None,
+    device: Device = "auto",
+    ranks: Annotated[
+        int | None, Option(metavar="N", help="The largest mesh.  [default: 8]")
+    ] = None,
+    mesh: Annotated[str | None, Option(metavar="2x4", help="Draw this mesh alone.")] = None,
+    examples: Annotated[
+        int | None,
+        Option(metavar="N", help="Cases per op.  [default: 100, or all that --time allows]"),
+    ] = None,
+    time: Annotated[float | None, Option(metavar="SECONDS", help="Bounds the whole run.")] = None,
+    seed: Annotated[int, Option(metavar="S", help="Decides the cases and schedules.")] = 0,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=A,B", help="Narrows dtype, reduce, root or axis. May be repeated."),
+    ] = None,
+    accumulate: Accumulate = None,
+    timeout: Timeout = None,
+    out: Out = Path("out"),
+) -> int:
+    """Check a subject on generated cases, and shrink what fails."""
+    from shardcheck.cli.run import Plan, run_checks
+    from shardcheck.cli.session import Settings
+
+    settings = Settings(subject, world, device, accumulate, timeout, out)
+    return run_checks(ops or [], settings, Plan(ranks, mesh, examples, time, seed, only or []))
+
+
+@app.command()
+def replay(
+    cases: Annotated[list[Path], Argument(metavar="CASE_FILE_OR_DIR...")],
+    subject: Subject = "builtin",
+    world: World = None,
+    device: Device = "auto",
+    accumulate: Accumulate = None,
+    timeout: Timeout = None,
+    out: Out = Path("out"),
+) -> int:
+    """Run saved cases again."""
+    from shardcheck.cli.replay import replay_cases
+    from shardcheck.cli.session import Settings
+
+    return replay_cases(cases, Settings(subject, world, device, accumulate, timeout, out))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], Argument(metavar="DIR...")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Gets report.html.  [default: the one DIR, or out]")
+    ] = None,
+) -> int:
+    """Build one HTML report from results folders."""
+    from shardcheck.cli.summary import conclude, warn
+    from shardcheck.reports import write_report
+    from shardcheck.schema.results import read_records
+
+    sources = [(folder, read_records(folder, warn)) for folder in dict.fromkeys(folders)]
+    path = write_report(sources, out or (folders[0] if len(sources) == 1 else Path("out")))
+    return conclude([record for _, records in sources for record in records], path)
+
+
+@app.command("list")
+def list_ops() -> int:
+    """Show the ops, and how a subject's function for each is called."""
+    from shardcheck.sim.ops import OPS
+    from shardcheck.sim.subjects.load import NAMED_SUBJECTS
+
+    width = max(len(op.signature) for op in OPS.values())
+    for op in OPS.values():
+        print(f"{op.signature:<{width}}  {op.summary}")
+    print(f"\nsubjects: {', '.join(NAMED_SUBJECTS)}, module:attr, file.py:attr")
+    return 0

@@ -1,0 +1,1 @@
+"""Joins checks to a results folder: saved cases, records, replay commands and the report."""

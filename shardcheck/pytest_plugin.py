@@ -1,0 +1,79 @@
+"""Under `mpirun`, where a project opts in: rank 0 runs pytest, and the other ranks serve it.
+
+Ranks that each ran Hypothesis would draw apart despite a shared seed. They must be turned aside
+here, in a plugin that loads before collection; a conftest is too late.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+_STATUS = pytest.StashKey[int]()
+_REPORT = pytest.StashKey[Path]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    takeover = "under mpirun, run pytest on rank 0 alone and use all ranks as the mpi world"
+    parser.addini("shardcheck_mpi", takeover, type="bool", default=False)
+    group = parser.getgroup("shardcheck")
+    group.addoption("--shardcheck-mpi", action="store_true", help=takeover)
+    group.addoption(
+        "--shardcheck-report",
+        metavar="DIR",
+        type=Path,
+        help="write the records, cases and HTML report of every sc.check to DIR",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not (config.getini("shardcheck_mpi") or config.getoption("shardcheck_mpi")):
+        return None
+    from shardcheck.output.guardian import start_guardian
+    from shardcheck.schema.errors import InputError
+    from shardcheck.sim.worlds import own_job
+
+    try:
+        pool = own_job.job_pool()
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+    if pool is None:
+        return None
+    if pool.rank:
+        own_job.serve(pool)
+        # Launchers combine the ranks' statuses, so that zeros leave rank 0's as it is.
+        return 0
+    own_job.start_driving(pool)
+    # Now, while standard error is still the terminal's and not captured.
+    start_guardian()
+    config.add_cleanup(lambda: own_job.stop_driving(pool, None, config.stash.get(_STATUS, 1)))
+    return None
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if path := session.config.getoption("shardcheck_report"):
+        from shardcheck.output.folder import ResultsFolder
+
+        try:
+            ResultsFolder.of_test_run = ResultsFolder(path)
+        except OSError as error:
+            raise pytest.UsageError(f"cannot write to {path}: {error.strerror}") from None
+
+
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    session.config.stash[_STATUS] = int(exitstatus)
+    if session.config.getoption("shardcheck_report"):
+        from shardcheck.output.folder import ResultsFolder
+
+        folder, ResultsFolder.of_test_run = ResultsFolder.of_test_run, None
+        if folder:
+            session.config.stash[_REPORT] = folder.write_report()
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    if _REPORT in config.stash:
+        terminalreporter.write_line(f"shardcheck report: {config.stash[_REPORT]}")

@@ -1,0 +1,107 @@
+"""Compares one rank's output with the reference: kind, dtype, shape, values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardcheck.reference.reductions import widen
+from shardcheck.schema.case import arrays_in
+from shardcheck.schema.dtypes import DType, HostArray, is_inexact
+from shardcheck.schema.sparse import SparseTensor
+from shardcheck.sim.bounds import EXACT, Bound, real_parts
+from shardcheck.sim.on_rank import Foreign
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # The check that failed, or None.
+    check: str | None = None
+    text: str = ""
+    # The largest error divided by its bound, among elements that may round.
+    ratio: float | None = None
+
+
+def compare(got: Any, expected: Any, dtype: DType, bound: Bound) -> Comparison:
+    if _kind(got) != _kind(expected):
+        return Comparison("type", f"returned {_kind(got)}, expected {_kind(expected)}")
+    if isinstance(expected, list):
+        parts = [compare(a, b, dtype, bound) for a, b in zip(got, expected, strict=True)]
+        return max(parts, key=lambda part: (part.check is not None, part.ratio or 0))
+    if got.dtype != dtype:
+        return Comparison("dtype", f"dtype is {got.dtype}, expected {dtype}")
+    if got.shape != expected.shape:
+        return Comparison("shape", f"shape is {list(got.shape)}, expected {list(expected.shape)}")
+    if not isinstance(expected, SparseTensor):
+        return _compare_values(got, expected, bound)
+    indices = compare(got.indices, expected.indices, expected.indices.dtype, EXACT)
+    if indices.check:
+        return Comparison("indices", f"indices are not the sorted union of all: {indices.text}")
+    return _compare_values(got.values, expected.values, bound)
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """For two outputs of one shape. Which NaN an operation gives is not defined, so all tie."""
+    return not any(
+        x.tobytes() != y.tobytes() and _bits_differ(x, y).any()
+        for x, y in zip(arrays_in(a), arrays_in(b), strict=False)
+    )
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Foreign):
+        return value.description
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    if value is None:
+        return "None"
+    return "a SparseTensor" if isinstance(value, SparseTensor) else "an array"
+
+
+@np.errstate(all="ignore")
+def _bits_differ(a: HostArray, b: HostArray) -> Any:
+    if not is_inexact(a.dtype):
+        return a != b
+    a, b = real_parts(widen(a)), real_parts(widen(b))
+    return ~((a == b) & (np.signbit(a) == np.signbit(b)) | np.isnan(a) & np.isnan(b))
+
+
+@np.errstate(all="ignore")
+def _compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Comparison:
+    if bound.limit is None:
+        if got.dtype == expected.dtype and got.tobytes() == expected.tobytes():
+            return Comparison()
+        wrong = _bits_differ(got, expected)
+        return _first_difference(wrong, got, expected) if wrong.any() else Comparison()
+    a, b = real_parts(widen(got)), real_parts(expected)
+    limit, error = np.broadcast_to(bound.limit, b.shape), np.abs(a - b)
+    finite = np.isfinite(a) & np.isfinite(b)
+    right = np.where(finite, error <= limit, (a == b) | np.isnan(a) & np.isnan(b))
+    # An infinite limit: the reference itself overflowed, so it says nothing.
+    right |= bound.may_overflow & (~np.isfinite(a) | ~np.isfinite(limit))
+    rounded = finite & (limit > 0) & np.isfinite(limit)
+    ratio = float(min((error[rounded] / limit[rounded]).max(), 1e300)) if rounded.any() else None
+    if right.all():
+        return Comparison(ratio=ratio)
+    first = np.unravel_index(np.argmin(right), right.shape)
+    text = _first_difference(~right, got, expected).text
+    if finite[first]:
+        text += f" (error {float(error[first]):.3g}, bound {float(limit[first]):.3g})"
+    return Comparison("values", text, ratio)
+
+
+def _first_difference(wrong: HostArray, got: HostArray, expected: HostArray) -> Comparison:
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape)[: got.ndim])
+    where = f"element {list(index)}" if index else "the value"
+    return Comparison(
+        "values", f"{where} is {number(got[index])}, expected {number(expected[index])}"
+    )
+
+
+def number(value: Any) -> str:
+    """Enough digits to tell it from its neighbours."""
+    if value.dtype.kind == "V":
+        value = np.float32(value)
+    elif value.dtype == np.longdouble and abs(value) < 1e308:
+        value = np.float64(value)
+    return str(value)

@@ -1,0 +1,144 @@
+"""One rank's part in a check: lay out the inputs, call the subject, and report what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardcheck.gpu.devices import Device, device_of, get_device
+from shardcheck.schema.case import Operand, StridedArray, map_arrays, storage_span
+from shardcheck.schema.dtypes import HostArray
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.mesh import Mesh
+from shardcheck.schema.sparse import SparseTensor
+from shardcheck.sim.subjects.base import Connect
+
+# Elements on each side of a view, in which a stray write shows.
+_MARGIN = 16
+Observer = Callable[[Any, Mapping[str, Any], Callable[[], Any]], Any]
+
+
+@dataclass(frozen=True)
+class RankTask:
+    device: str
+    mesh: Mesh
+    axes: tuple[int, ...]
+    group: int
+    group_rank: int
+    # None on a rank outside the mesh.
+    operands: Sequence[Operand] | None = None
+    args: Mapping[str, Any] | None = None
+    keywords: Mapping[str, Any] | None = None
+    # The array to pass as `out`, or True to pass the first operand.
+    out: StridedArray | bool = False
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Stands for a returned value that is no tensor of the right device."""
+
+    description: str
+
+
+@dataclass(frozen=True)
+class RankReport:
+    output: Any
+    # The check that failed and how, if the call wrote where it should not have.
+    damage: tuple[str, str] | None = None
+
+
+class _Placed:
+    """An array on the device, as a view into storage whose other bytes are known."""
+
+    def __init__(self, device: Device, array: StridedArray, label: str, rank: int) -> None:
+        self.device, self.array, self.label = device, array, label
+        size = storage_span(array.shape, array.strides) + 2 * _MARGIN
+        self._offset = _MARGIN + array.offset
+        self._before = filler(size, array.dtype, start=rank)
+        self._on_host(self._before)[...] = array.values
+        self._storage = device.from_host(self._before)
+        self.view = device.view(self._storage, self._offset, array.shape, array.strides)
+
+    def damage(self, may_change: bool) -> tuple[str, str] | None:
+        after = self.device.to_host(self._storage)
+        if after.tobytes() == self._before.tobytes():
+            return None
+        if not may_change and self._on_host(after).tobytes() != self.array.values.tobytes():
+            return "input", f"{self.label} was changed"
+        self._on_host(after)[...] = self.array.values
+        changed = np.flatnonzero(after.view(np.uint8) != self._before.view(np.uint8))
+        if not changed.size:
+            return None
+        place = changed[0] // after.itemsize - self._offset
+        return "memory", f"memory outside {self.label} was written, {place} elements from its first"
+
+    def _on_host(self, storage: HostArray) -> Any:
+        return get_device("host").view(storage, self._offset, self.array.shape, self.array.strides)
+
+
+def filler(size: int, dtype: Any, start: int = 0) -> HostArray:
+    """Finite, unremarkable values that differ from place to place, so that any write shows."""
+    if dtype.kind == "b":
+        return (np.arange(size) + start) % 3 == 0
+    return np.asarray((np.arange(size) * 7 + start) % 41 + 53).astype(dtype)
+
+
+def run_rank(
+    function: Callable[..., Any],
+    connect: Connect | None,
+    observer: Observer | None,
+    comm: Any,
+    task: RankTask,
+) -> RankReport | None:
+    witness = comm.Split(task.group, task.group_rank) if observer else None
+    with connect(comm, task.mesh, task.axes) if connect else nullcontext(comm) as handle:
+        if task.operands is None:
+            return None
+        device, placed = get_device(task.device), []
+
+        def place(array: StridedArray, label: str = "the input") -> Any:
+            placed.append(_Placed(device, array, label, task.group_rank))
+            return placed[-1].view
+
+        operands, keywords = map_arrays(task.operands, place), dict(task.keywords or {})
+        if task.out is not False:
+            keywords["out"] = operands[0] if task.out is True else place(task.out, "out")
+        out = keywords.get("out")
+
+        def call() -> Any:
+            # Overflow and NaN are in the cases on purpose; a warning made an error would mislead.
+            with np.errstate(all="ignore"):
+                return function(handle, *operands, **keywords)
+
+        if observer:
+            return RankReport(observer(witness, task.args or {}, call))
+        returned = call()
+    damages = (array.damage(may_change=array.view is out) for array in placed)
+    return RankReport(
+        _to_host(device, returned if out is None else out), next(filter(None, damages), None)
+    )
+
+
+def _to_host(device: Device, value: Any, depth: int = 0) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list | tuple) and depth == 0:
+        return [_to_host(device, item, 1) for item in value]
+    if isinstance(value, SparseTensor):
+        parts = [_to_host(device, part, 1) for part in (value.indices, value.values)]
+        foreign = [part for part in parts if isinstance(part, Foreign)]
+        return foreign[0] if foreign else SparseTensor(value.shape, *parts)
+    if isinstance(value, np.generic) and device.name == "host":
+        # What NumPy's arithmetic makes of 0-D arrays.
+        value = np.asarray(value)
+    try:
+        home = device_of(value)
+    except InputError:
+        return Foreign(f"a value of type {type(value).__name__}")
+    if home is not device or value.dtype.kind == "O":
+        return Foreign(f"an array of {value.dtype} on {home.name}")
+    return device.to_host(value)

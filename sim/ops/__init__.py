@@ -1,0 +1,29 @@
+"""The table of ops."""
+
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from shardcheck.schema.errors import InputError
+from shardcheck.sim.ops.base import Op
+from shardcheck.sim.ops.dense import DENSE_OPS
+from shardcheck.sim.ops.sparse import SPARSE_ALL_REDUCE
+
+OPS = {op.name: op for op in (*DENSE_OPS, SPARSE_ALL_REDUCE)}
+
+
+def get_op(name: str) -> Op:
+    if not isinstance(name, str) or name not in OPS:
+        close = difflib.get_close_matches(str(name), OPS, n=1)
+        hint = f"did you mean {close[0]}?" if close else "`shardcheck list` shows the ops"
+        raise InputError(f"unknown op {str(name)[:60]!r}; {hint}")
+    return OPS[name]
+
+
+def match_ops(globs: Sequence[str]) -> list[str]:
+    """The ops that match any glob, or all if there is none. Each glob must match something."""
+    matched: dict[str, None] = {}
+    for glob in globs or ["*"]:
+        names = [name for name in OPS if fnmatchcase(name, glob)] or [get_op(glob).name]
+        matched.update(dict.fromkeys(names))
+    return list(matched)

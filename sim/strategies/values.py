@@ -1,0 +1,101 @@
+"""Arrays from a random generator: their values, and how they lie in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shardcheck.schema.case import StridedArray, c_strides
+from shardcheck.schema.dtypes import DType, HostArray
+
+VALUE_KINDS = ("small", "typical", "constant", "ties", "near_one", "wide", "special")
+LAYOUTS = ("contiguous", "fortran", "strided", "transposed", "padded", "reversed")
+# "mixed" gives each array a layout of its own.
+LAYOUT_PLANS = ("contiguous",) * 4 + LAYOUTS[1:] + ("mixed",) * 3
+
+
+class ValueSource:
+    """Makes the arrays of one case. `terms` of them may meet in one reduction."""
+
+    def __init__(
+        self, rng: np.random.Generator, dtype: DType, kind: str, layout: str, terms: int
+    ) -> None:
+        self._rng, self._dtype, self._kind, self._layout = rng, dtype, kind, layout
+        self._terms = terms
+        self._constant = rng.uniform(0.1, 2)
+        self._true_share = rng.choice([0.5, 0.5 / terms, 1 - 0.5 / terms])
+
+    def array(self, shape: Sequence[int]) -> StridedArray:
+        return self.laid_out(self.values(tuple(shape)))
+
+    def laid_out(self, values: HostArray) -> StridedArray:
+        layout = self._layout
+        if layout == "mixed":
+            layout = LAYOUTS[self._rng.integers(len(LAYOUTS))]
+        return StridedArray(values, strides_for(layout, values.shape, self._rng))
+
+    @np.errstate(all="ignore")
+    def values(self, shape: tuple[int, ...]) -> HostArray:
+        dtype = self._dtype
+        if dtype.kind == "b":
+            return np.asarray(self._rng.random(shape) < self._true_share)
+        if dtype.kind in "iu":
+            return np.asarray(self._integers(shape)).astype(dtype)
+        if dtype.kind == "c":
+            pairs = self._floats((*shape, 2), np.dtype(np.float32)).astype(np.float32)
+            return np.asarray(pairs.view(dtype).reshape(shape))
+        return np.asarray(self._floats(shape, dtype)).astype(dtype)
+
+    def _small(self, shape: tuple[int, ...], largest: int) -> Any:
+        # Never zero, so that a dropped term shows.
+        return self._rng.integers(1, largest + 1, shape) * self._rng.choice([1, 1, -1], shape)
+
+    def _integers(self, shape: tuple[int, ...]) -> Any:
+        rng, info = self._rng, np.iinfo(self._dtype)
+        if self._kind == "constant":
+            return np.full(shape, int(self._constant * 40))
+        if self._kind == "wide":
+            return rng.integers(info.min, info.max, shape, endpoint=True)
+        if self._kind == "special":
+            return rng.choice(
+                [info.min, info.max, info.max - 1, 0, 1, (2**53 + 1) % info.max], shape
+            )
+        if self._kind == "ties":
+            return rng.integers(-1, 2, shape)
+        return self._small(shape, 100 if self._kind == "typical" else 3)
+
+    def _floats(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        rng, info = self._rng, ml_dtypes.finfo(dtype)
+        if self._kind == "small":
+            # So small that every partial sum is exact.
+            return self._small(shape, max(1, min(4, 2 ** (info.nmant + 1) // self._terms)))
+        if self._kind == "constant":
+            return np.full(shape, self._constant)
+        if self._kind == "ties":
+            return rng.choice([-1.0, -0.0, 0.0, 1.0], shape)
+        if self._kind == "near_one":
+            return 1 + rng.random(shape) / 4
+        normal = rng.standard_normal(shape)
+        if self._kind == "wide":
+            return normal * 2.0 ** rng.integers(info.minexp // 2, info.maxexp // 2, shape)
+        if self._kind == "special":
+            edges = [np.inf, float(info.max), float(info.smallest_subnormal), 0.0]
+            special = rng.choice([np.nan, *edges, *(-edge for edge in edges)], shape)
+            return np.where(rng.random(shape) < 1 / (1 + self._terms / 2), special, normal)
+        return normal
+
+
+def strides_for(layout: str, shape: Sequence[int], rng: np.random.Generator) -> tuple[int, ...]:
+    ndim = len(shape)
+    if layout == "contiguous" or ndim == 0:
+        return c_strides(shape)
+    order = list(range(ndim))
+    if layout in ("fortran", "transposed"):
+        order = order[::-1] if layout == "fortran" else rng.permutation(ndim).tolist()
+    chosen, strides, step = int(rng.integers(ndim)), [0] * ndim, 1
+    for axis in reversed(order):
+        step *= 2 if layout == "strided" and axis == chosen else 1
+        strides[axis] = -step if layout == "reversed" and axis == chosen else step
+        step *= max(shape[axis], 1) + (layout == "padded")
+    return tuple(strides)

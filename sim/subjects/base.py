@@ -1,0 +1,92 @@
+"""A subject: a partial table from op name to a per-rank function, and what it promises."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from shardcheck.schema.dtypes import DTYPES, dtype_name, is_inexact
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.mesh import Mesh
+
+Connect = Callable[[Any, Mesh, tuple[int, ...]], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    functions: Mapping[str, Callable[..., Any]]
+    _: KW_ONLY
+    # None means all.
+    dtypes: Sequence[Any] | None = None
+    # The values of an op's argument that it takes, such as {"reduce": ["sum", "max"]}.
+    arguments: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # By op, keywords of its own that must not change the result, and the values to try.
+    options: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
+    # The dtype in which it adds and multiplies floats, if not the data's own.
+    accumulate: Any = None
+    # Whether every rank raises ValueError on each of an op's invalid calls.
+    refuses_invalid: bool = False
+    # For a subject that forms its own groups. Every rank of the world enters
+    # connect(comm, mesh, axes), and what it yields takes the place of `comm`.
+    connect: Connect | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.functions, Mapping):
+            raise InputError("a Subject takes a name and a table from op name to function")
+        for op, function in self.functions.items():
+            if not callable(function):
+                raise InputError(f"the subject's entry for {op!r} is not a function")
+        if self.dtypes is not None:
+            names = tuple(dtype_name(dtype) for dtype in listed(self.dtypes, "dtypes"))
+            object.__setattr__(self, "dtypes", names)
+        arguments = {name: listed(values, name) for name, values in self.arguments.items()}
+        object.__setattr__(self, "arguments", arguments)
+        if self.accumulate is not None:
+            object.__setattr__(self, "accumulate", dtype_name(self.accumulate))
+            if not is_inexact(DTYPES[self.accumulate]):
+                raise InputError(f"accumulate must be a float dtype, not {self.accumulate}")
+
+
+def listed(values: Any, name: str) -> tuple[Any, ...]:
+    """A list of choices; a single value stands for a list of one."""
+    many = isinstance(values, list | tuple | range | set | frozenset)
+    if many and not values:
+        raise InputError(f"{name} lists no values, so nothing would be checked")
+    if isinstance(values, set | frozenset):
+        return tuple(sorted(values, key=str))
+    return tuple(values) if many else (values,)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The keywords that a per-rank function takes after `comm` and its operands."""
+
+    named: frozenset[str]
+    required: frozenset[str]
+    takes_any: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], leading: int) -> Parameters | None:
+        """None if it cannot take `leading` positional arguments."""
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            return cls(frozenset(), frozenset(), takes_any=True)
+        try:
+            taken = signature.bind_partial(*range(leading)).arguments
+        except TypeError:
+            return None
+        rest = [p for name, p in signature.parameters.items() if name not in taken]
+        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        return cls(
+            frozenset(p.name for p in named),
+            frozenset(p.name for p in named if p.default is p.empty),
+            any(p.kind is p.VAR_KEYWORD for p in rest),
+        )
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.named

@@ -1,0 +1,83 @@
+"""From `--subject NAME|module:attr` to a Subject, and from a function back to such a name."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from shardcheck.schema.errors import InputError
+from shardcheck.sim.subjects.base import Subject
+from shardcheck.sim.subjects.builtin import BUILTIN
+
+NAMED_SUBJECTS = {"builtin": BUILTIN}
+
+
+def as_subject(thing: Any, name: str, ops: Sequence[str]) -> Subject:
+    """A Subject, a table or a function. A function stands for the one op being checked."""
+    if isinstance(thing, Subject):
+        return thing
+    if isinstance(thing, Mapping):
+        return Subject(name, thing)
+    if not callable(thing):
+        kind = type(thing).__name__
+        raise InputError(f"the subject {name} is of type {kind}, not a function, dict or Subject")
+    if len(ops) > 1 and getattr(thing, "__name__", None) in ops:
+        ops = [thing.__name__]
+    if len(ops) != 1:
+        raise InputError(
+            f"the subject {name} is one function, so name the one op that it implements"
+        )
+    return Subject(name, {ops[0]: thing})
+
+
+def load_subject(spec: str, ops: Sequence[str]) -> Subject:
+    if spec in NAMED_SUBJECTS:
+        return NAMED_SUBJECTS[spec]
+    where, _, attribute = spec.rpartition(":")
+    if not where or not attribute:
+        raise InputError(
+            f"unknown subject {spec!r}; give {', '.join(NAMED_SUBJECTS)}, "
+            "module:attr or file.py:attr"
+        )
+    try:
+        thing = reduce(getattr, attribute.split("."), _import(where))
+    except (Exception, SystemExit) as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise InputError(f"cannot import the subject {spec}: {reason}") from None
+    return as_subject(thing, spec, ops)
+
+
+def _import(where: str) -> Any:
+    path = Path(where)
+    sys.path.append(str(Path.cwd()))
+    if path.suffix != ".py":
+        return importlib.import_module(where)
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else f"subject_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def spec_of(thing: Any) -> str | None:
+    """What `--subject` takes to reach `thing`, or None if no module holds it by name."""
+    homes = [thing, *thing.values()] if isinstance(thing, Mapping) else [thing]
+    if isinstance(thing, Subject):
+        homes = list(thing.functions.values())
+    for home in homes:
+        module = sys.modules.get(getattr(home, "__module__", ""))
+        file = getattr(module, "__file__", None)
+        for name, value in vars(module).items() if module and file else ():
+            if value is thing and module and file:
+                path = Path(file).resolve()
+                if "site-packages" in path.parts:
+                    return f"{module.__name__}:{name}"
+                inside = path.is_relative_to(Path.cwd())
+                return f"{path.relative_to(Path.cwd()) if inside else path}:{name}"
+    return None

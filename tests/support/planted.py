@@ -1,0 +1,81 @@
+"""An all_reduce as a user might write it, and faults planted in it."""
+
+import ctypes
+import os
+import signal
+
+import numpy as np
+
+STEPS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+STEPS.update(avg=np.add, any=np.logical_or, all=np.logical_and)
+
+
+def as_bytes(array):
+    return array.reshape(-1).view(np.uint8)
+
+
+def everyones(comm, x):
+    parts = [np.array(x, order="C") for _ in range(comm.size)]
+    for root, part in enumerate(parts):
+        comm.Bcast(as_bytes(part), root)
+    return parts
+
+
+def fold(parts, reduce):
+    total = parts[0]
+    for part in parts[1:]:
+        total = STEPS[reduce](total, part)
+    return np.asarray(total / len(parts) if reduce == "avg" else total).astype(parts[0].dtype)
+
+
+def right(comm, x, reduce):
+    return fold(everyones(comm, x), reduce)
+
+
+def wrong_on_rank_5(comm, x, reduce):
+    result = right(comm, x, reduce)
+    return (result == 0).astype(x.dtype) if comm.rank == 5 else result
+
+
+def raises_on_rank_2(comm, x, reduce):
+    if comm.rank == 2:
+        raise KeyError("planted <b>fault</b>")
+    return right(comm, x, reduce)
+
+
+def deadlocks(comm, x, reduce):
+    if comm.size > 2:
+        comm.Recv(np.empty(1), (comm.rank + 1) % comm.size)
+        comm.Send(np.zeros(1), (comm.rank - 1) % comm.size)
+    return right(comm, x, reduce)
+
+
+def segfaults(comm, x, reduce):
+    if comm.rank == 1:
+        ctypes.string_at(0)
+    return right(comm, x, reduce)
+
+
+def is_killed(comm, x, reduce):
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return right(comm, x, reduce)
+
+
+def spins(comm, x, reduce):
+    while comm.rank == 1:
+        pass
+    return right(comm, x, reduce)
+
+
+def right_then_spins_aloud():
+    def broadcast(comm, x, root):
+        with open(os.environ["PLANTED_SIGNAL"], "w"):  # noqa: PTH123
+            pass
+        while True:
+            pass
+
+    return {"all_reduce": right, "broadcast": broadcast}
+
+
+FINISHES_ONE_OP = right_then_spins_aloud()
