@@ -83,7 +83,7 @@ class _Placed:
 def filler(size: int, dtype: Any, start: int = 0) -> HostArray:
     """Finite, unremarkable values that differ from place to place, so that any write shows."""
     if dtype.kind == "b":
-        return (np.arange(size) + start) % 3 == 0
+        return np.asarray((np.arange(size) + start) % 3 == 0)
     return np.asarray((np.arange(size) * 7 + start) % 41 + 53).astype(dtype)
 
 

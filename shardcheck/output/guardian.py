@@ -6,6 +6,7 @@ the driver goes away meanwhile. Its program is this module.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -15,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from shardcheck.sim.worlds.processes.launcher import remove_files, shared_memory_files
 
 if TYPE_CHECKING:
     from shardcheck.output.folder import Replayer, ResultsFolder
@@ -30,7 +33,7 @@ CRASH_MESSAGE = (
 @functools.cache
 def start_guardian() -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "shardcheck.output.guardian"],
+        [sys.executable, "-P", "-m", "shardcheck.output.guardian", *shared_memory_files()],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         text=True,
@@ -68,13 +71,23 @@ def _main() -> None:
     note = None
     for line in sys.stdin:
         note = json.loads(line) if line.endswith("\n") else None
-    if note is None:
-        return
+    remove_files(sys.argv[1:])
+    if note is not None:
+        _record_crash(note)
+
+
+def _record_crash(note: dict[str, Any]) -> None:
+    from shardcheck.schema.case_file import load_case
     from shardcheck.schema.record import Record
     from shardcheck.schema.results import append_record, read_records
+    from shardcheck.sim.diagnosis import Fault
+    from shardcheck.sim.evidence import evidence_of
+    from shardcheck.sim.verdict import Verdict
 
     folder, record = Path(note["folder"]), Record.from_dict(note["record"])
-    Path(note["running"]).replace(folder / str(record.case))
+    case = load_case(Path(note["running"]).replace(folder / str(record.case)))
+    verdict = Verdict(case, Fault("crash", "crash", CRASH_MESSAGE))
+    record = dataclasses.replace(record, evidence=evidence_of(verdict))
     append_record(folder, record)
     with suppress(OSError):
         print(record.describe(), file=sys.stderr, flush=True)

@@ -8,6 +8,7 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, TypeAlias, get_args
 
 from shardcheck.schema.errors import InputError
@@ -34,6 +35,10 @@ class RankEvidence:
     got: str = ""
     expected: str = ""
 
+    @property
+    def name(self) -> str:
+        return f"{self.rank}" + f" (comm.rank {self.group_rank})" * (self.group_rank != self.rank)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -50,9 +55,10 @@ class Evidence:
         sides = "x".join(map(str, self.mesh_shape))
         ids = ", ".join(map(str, self.mesh_ranks[:32])) + ", ..." * (len(self.mesh_ranks) > 32)
         lines = [f"mesh {sides}, ranks [{ids}]", self.call]
-        for rank in self.ranks:
-            alias = f" (comm.rank {rank.group_rank})" if rank.group_rank != rank.rank else ""
-            lines.append(f"rank {rank.rank}{alias}{'  <--' if rank.blamed else ''}")
+        for _, run in groupby(self.ranks, lambda r: (r.blamed, r.inputs, r.got, r.expected)):
+            rank, *alike = run
+            names = ", ".join(one.name for one in (rank, *alike))
+            lines.append(f"rank{'s' * bool(alike)} {names}{'  <--' * rank.blamed}")
             parts = {"input": rank.inputs, "got": rank.got, "expected": rank.expected}
             for label, text in parts.items():
                 lines += [

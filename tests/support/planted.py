@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 
@@ -68,14 +69,16 @@ def spins(comm, x, reduce):
     return right(comm, x, reduce)
 
 
-def right_then_spins_aloud():
-    def broadcast(comm, x, root):
-        with open(os.environ["PLANTED_SIGNAL"], "w"):  # noqa: PTH123
-            pass
-        while True:
-            pass
-
-    return {"all_reduce": right, "broadcast": broadcast}
+def blocks_in_c(comm, x, reduce):
+    if comm.rank == 1:
+        ctypes.CDLL(None).sleep(3600)
+    return right(comm, x, reduce)
 
 
-FINISHES_ONE_OP = right_then_spins_aloud()
+def says_so_and_spins(comm, x, root):
+    Path(os.environ["PLANTED_SIGNAL"]).touch()
+    while True:
+        pass
+
+
+FINISHES_ONE_OP = {"all_reduce": right, "broadcast": says_so_and_spins}

@@ -68,7 +68,7 @@ def local_environment(ranks: int) -> dict[str, str]:
 def find_launcher() -> list[str]:
     if chosen := shlex.split(os.environ.get("SHARDCHECK_MPIRUN", "")):
         if not shutil.which(chosen[0]):
-            raise Unsupported(f"SHARDCHECK_MPIRUN names {chosen[0]}, which was not found")
+            raise Unsupported(f"SHARDCHECK_MPIRUN's {chosen[0]} was not found: {MPI_REMEDY}")
         return chosen
     # Beside Python first: mpi4py loads the environment's own MPI before the system's.
     for folder in (str(Path(sys.executable).parent), None):

@@ -24,6 +24,7 @@ from shardcheck.sim.worlds.processes.output import OutputPump
 
 MAX_LAUNCHED_RANKS = 64
 _START_SECONDS = 120.0
+_HARNESS_FRAMES = re.compile(r'File "[^"]*/sim/(?:on_rank|worlds/base).py"|Extension modules')
 
 
 class LocalPool(Pool):
@@ -179,13 +180,15 @@ class _Crew:
         output = self.output.tail(worker)
         if fatal := last_words.search(output):
             cause = fatal[1] or "MPI_Abort"
-            output = output[fatal.start() :].partition("Extension modules")[0].strip()
+            output = _HARNESS_FRAMES.split(output[fatal.start() :])[0].replace("\n\n", "\n").strip()
             if place := re.search(r'File "(?!.*/ctypes/)(.*)", line (\d+) in (\S+)', output):
                 cause += f" at {short_path(place[1])}:{place[2]} in {place[3]}"
         elif status is not None and status < 0:
-            cause = f"killed by {signal.strsignal(-status)}"
+            cause = f"killed by signal {-status} ({signal.strsignal(-status)})"
         else:
             cause = f"{'the launcher' if self.kind == 'mpi' else 'it'} exited with status {status}"
+            if self.kind == "mpi" and status in (signal.SIGKILL, 128 + signal.SIGKILL):
+                cause += ", as it does when a rank is killed by signal 9"
         if self.kind == "sim":
             return Crash(self.running_rank(), cause, output)
         # The launcher kills the others at once, so several may be gone by the first look.

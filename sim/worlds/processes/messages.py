@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import io
+import marshal
 import os
 import pickle
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -117,13 +120,13 @@ def pack_program(program: Any) -> Program:
         cloudpickle.register_pickle_by_value(module)
     try:
         with suppress(Exception):
-            return Program(cloudpickle.dumps(program), search_path)
+            return Program(_dumps(program), search_path)
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
     try:
         # A module that holds, say, a lock or a loaded library must be imported by each rank.
-        return Program(cloudpickle.dumps(program), search_path)
+        return Program(_dumps(program), search_path)
     except Exception as error:
         raise InputError(f"the subject cannot be sent to other processes: {error}") from None
 
@@ -135,6 +138,20 @@ def unpack_program(program: Program) -> Any:
         return pickle.loads(program.pickled)
     except Exception as error:
         raise Unsupported(f"a rank cannot load the subject ({error!r}): install it there") from None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle drops the file names of code, and a diagnosis needs them.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def _dumps(program: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(program)
+    return file.getvalue()
 
 
 def _parts(program: Any) -> Iterator[Any]:

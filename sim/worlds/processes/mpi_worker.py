@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
+import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -28,12 +32,23 @@ class MpiWorker(Worker):
         node.Free()
         self._ledger = self._newest_ledger = Ledger(self._base.rank, self._gate)
         self._finished_ledger: Ledger | None = None
+        self._in_subject = False
 
     def hear(self, order: Any) -> None:
         if isinstance(order, Start):
             self._newest_ledger = Ledger(self._base.rank, self._gate)
         elif isinstance(order, Unwind):
             self._newest_ledger.abandoned = True
+            self._interrupt_subject()
+
+    def _interrupt_subject(self) -> None:
+        """Ends an endless loop of the subject's own, which no call into the ledger would."""
+        ledger = self._newest_ledger
+        with ledger.lock:
+            frame = sys._current_frames().get(self._thread)
+            if self._in_subject and frame and not any(map(_keeps_books, _stack(frame))):
+                thread, error = ctypes.c_ulong(self._thread), ctypes.py_object(Abandoned)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
     def idle(self) -> None:
         # A peer's send may need this rank to call into the library, finished or not.
@@ -84,4 +99,18 @@ class MpiWorker(Worker):
             if reason := why_no_gpu():
                 raise Unsupported(f"rank {self._base.rank} needs a GPU, but {reason}")
             use_gpu(self._local_rank)
-        return call_packed(order.program, comm, payload)
+        self._in_subject = True
+        try:
+            return call_packed(order.program, comm, payload)
+        finally:
+            with self._ledger.lock:
+                self._in_subject = False
+
+
+def _stack(frame: FrameType) -> Iterator[FrameType]:
+    return (each for each, _ in traceback.walk_stack(frame))
+
+
+def _keeps_books(frame: FrameType) -> bool:
+    """An exception here could come between a call into MPI and its entry in the ledger."""
+    return frame.f_globals.get("__name__") in (WatchedComm.__module__, Ledger.__module__)

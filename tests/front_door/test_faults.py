@@ -1,0 +1,156 @@
+"""Planted faults, each in a job of its own."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from commands import (
+    SHARDCHECK,
+    assert_nothing_left_running,
+    environment,
+    mpirun,
+    records,
+    run,
+    shardcheck,
+    wait_for,
+)
+
+HOST = ["--device", "host"]
+
+
+def planted(name, world):
+    return ["run", "all_reduce", "--subject", f"planted:{name}", "--world", world, *HOST]
+
+
+def assert_minimal_and_replays(record, ranks):
+    case = json.loads(Path("out", record["case"]).read_text())
+    assert case["mesh"] == {"shape": [ranks], "ranks": list(range(ranks))}
+    assert [[array["shape"] for array in operands] for operands in case["inputs"]] == [[[]]] * ranks
+    assert_replays(record)
+
+
+def assert_replays(record):
+    assert shardcheck(*shlex.split(record["replay"])[1:]).returncode == 1
+    assert [again["status"] for again in records("out/replay")] == [record["status"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "ranks", "causes"),
+    [
+        ("wrong_on_rank_5", "wrong", 6, ["rank 5: the value is 1.0, expected 0.0"]),
+        (
+            "raises_on_rank_2",
+            "hang",
+            3,
+            ["rank 2 raised KeyError", "planted.py:", "ranks 0, 1 waiting"],
+        ),
+        ("deadlocks", "hang", 3, ["deadlock 0 -> 1 -> 2 -> 0", "in Recv at", "planted.py:"]),
+        ("segfaults", "crash", 2, ["rank 1 died: Segmentation fault", "planted.py:"]),
+    ],
+)
+def test_fault_is_reported_with_its_cause_and_a_minimal_case(name, status, ranks, causes, world):
+    done = shardcheck(*planted(name, world), "--ranks", min(8, ranks + 2))
+    (record,) = records()
+    assert (done.returncode, record["status"], done.stderr) == (1, status, "")
+    assert all(cause in record["message"] and cause in done.stdout for cause in causes)
+    assert_minimal_and_replays(record, ranks)
+
+
+def test_a_killed_rank_is_a_crash(world):
+    assert shardcheck(*planted("is_killed", world), "--mesh", 2).returncode == 1
+    (record,) = records()
+    assert (record["status"], "signal 9" in record["message"]) == ("crash", True)
+
+
+def test_an_endless_loop_is_a_hang_at_its_line(world):
+    assert shardcheck(*planted("spins", world), "--ranks", 3, "--timeout", 2).returncode == 1
+    (record,) = records()
+    assert "no end after 2 s: rank 1 is still running at" in record["message"]
+    assert record["evidence"]["mesh_shape"] == [2]
+
+
+@pytest.mark.real_mpi
+def test_under_mpirun_a_deadlock_shrinks_without_a_restart():
+    done = run([*mpirun(4), *SHARDCHECK, *planted("deadlocks", "mpi")])
+    assert (done.returncode, done.stdout.count("HANG")) == (1, 1)
+    assert_minimal_and_replays(records()[0], 3)
+
+
+@pytest.mark.real_mpi
+def test_under_mpirun_a_segfault_leaves_its_record_and_case():
+    assert run([*mpirun(2), *SHARDCHECK, *planted("segfaults", "mpi")]).returncode
+    (record,) = records()
+    assert record["status"] == "crash"
+    assert "1 finding" in Path("out/report.html").read_text()
+    assert_replays(record)
+
+
+@pytest.mark.real_mpi
+def test_under_mpirun_a_rank_stuck_in_c_is_recorded_before_the_abort():
+    assert run([*mpirun(2), *SHARDCHECK, *planted("blocks_in_c", "mpi"), "--timeout", 1]).returncode
+    (record,) = records()
+    assert "rank 1 is still running" in record["message"]
+    assert Path("out", record["case"]).exists()
+
+
+@pytest.mark.real_mpi
+def test_ranks_share_no_folder():
+    # Rank 0 alone can see the subject, and each rank has its own temporary and cache folders.
+    Path("0").mkdir()
+    Path("0/mine.py").write_text(
+        "from shardcheck import gpu\n"
+        "def f(comm, tensors):\n    return gpu.sparse_all_reduce(gpu.Group(comm), tensors)\n"
+        "__import__('os').remove(__file__)\n"
+    )
+    apart = (
+        "r=${PMI_RANK:-$OMPI_COMM_WORLD_RANK}; mkdir -p $r; cd $r; "
+        'TMPDIR=$PWD SHARDCHECK_CACHE=$PWD exec "$@"'
+    )
+    arguments = ["run", "sparse_all_reduce", "--subject", "mine:f", "--examples", 10, *HOST]
+    done = run([*mpirun(2), "sh", "-c", apart, "sh", *SHARDCHECK, *arguments])
+    assert done.returncode == 0
+    assert [r["status"] for r in records("0/out")] == ["pass", "pass"]
+    assert not Path("1/out").exists()
+
+
+@pytest.mark.parametrize(
+    ("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "kill"]
+)
+def test_ending_a_run_loses_no_record_and_leaves_no_rank(how, status, world, tmp_path):
+    env = environment(PLANTED_SIGNAL=str(tmp_path / "spinning"))
+    arguments = ["run", "--subject", "planted:FINISHES_ONE_OP", "--world", world, *HOST]
+    with subprocess.Popen(
+        [*SHARDCHECK, *arguments, "--ranks", "2", "--examples", "5"],
+        env=env,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as command:
+        spinning = wait_for((tmp_path / "spinning").exists)
+        os.killpg(command.pid, how)
+        errors = command.communicate(timeout=60)[1]
+    assert_nothing_left_running(env)
+    assert (spinning, command.returncode, "Traceback" in errors) == (True, status, False)
+    assert [(r["op"], r["status"]) for r in records()] == [("all_reduce", "pass")]
+
+
+def test_a_full_disk_keeps_the_finished_records():
+    # A limit on file size stands in for the disk: room for one record, and part of the next.
+    arguments = ["run", "all_*", "--world", "sim", "--examples", 5, *HOST]
+    shardcheck(*arguments, "--out", "roomy")
+    first = Path("roomy/results.jsonl").read_text().splitlines()[0]
+    limited = (
+        f"import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, ({len(first) + 99},) * 2);"
+        "from shardcheck.cli import main; sys.exit(main())"
+    )
+    done = run([SHARDCHECK[0], "-B", "-c", limited, *arguments])
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "results.jsonl" in line) == (2, True)
+    report = shardcheck("report", "out")
+    assert (report.returncode, "cut off" in report.stderr) == (0, True)
+    assert "1 pass" in report.stdout

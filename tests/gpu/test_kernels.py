@@ -1,0 +1,88 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from commands import environment
+
+import shardcheck as sc
+from shardcheck.gpu.coalesce import coalesce, split_by_range
+from shardcheck.gpu.devices import get_device
+from shardcheck.gpu.devices.sources import Kernel, Module
+from shardcheck.schema.dtypes import DTYPES
+
+BLOCK_KERNELS = """
+__global__ void reverse_blocks(int* x) {
+  __shared__ int tile[64];
+  tile[threadIdx.x] = x[blockIdx.x * blockDim.x + threadIdx.x];
+  __syncthreads();
+  x[blockIdx.x * blockDim.x + threadIdx.x] = tile[blockDim.x - 1 - threadIdx.x];
+}
+__global__ void one_waits(int thread) {
+  if (threadIdx.x == thread) __syncthreads();
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def block_kernels(tmp_path_factory):
+    path = tmp_path_factory.mktemp("kernels") / "blocks.cu"
+    path.write_text(BLOCK_KERNELS)
+    module = Module(path, ("reverse_blocks", "one_waits"))
+    return [Kernel(module, name) for name in module.names]
+
+
+def test_shared_memory_and_barriers(block_kernels, device):
+    device = get_device(device)
+    x = device.from_host(np.arange(192, dtype=np.int32))
+    device.launch(block_kernels[0], 3, 64, x)
+    assert np.array_equal(device.to_host(x), np.arange(192).reshape(3, 64)[:, ::-1].ravel())
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ([np.int32(0)], "only some threads"),
+        ([np.int32(2)], "only some threads"),
+        ([np.int64(9)], "size differs"),
+        ([], "number of arguments"),
+    ],
+)
+def test_the_host_refuses_what_a_gpu_leaves_undefined(block_kernels, args, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        get_device("host").launch(block_kernels[1], 1, 4, *args)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_sums_round_correctly_for_every_value(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
+    others = [
+        np.random.default_rng(0).permutation(every),
+        np.roll(every, 1),
+        np.roll(every, 2**15 + 3),
+    ]
+    pairs = np.stack([np.stack([every] * 3), np.stack(others)])
+    x = sc.SparseTensor((1, 3, 2**16), np.zeros((1, 2), np.int64), pairs)
+    with np.errstate(all="ignore"):
+        expected = pairs.astype(np.float32).sum(axis=0).astype(every.dtype).astype(np.float32)
+    got = coalesce(get_device("host"), [x]).values[0].astype(np.float32)
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_index_ranges_are_even_whatever_the_leading_side():
+    x = sc.SparseTensor((1, 4, 3), np.indices((1, 4, 3)).reshape(3, -1), np.ones(12))
+    assert [part.nnz for part in split_by_range(get_device("host"), x, 3)] == [4, 4, 4]
+
+
+def test_eight_processes_share_one_build(tmp_path):
+    compiler = tmp_path / "counting-c++"
+    compiler.write_text(f'#!/bin/sh\necho built >> {tmp_path}/builds\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    program = (
+        "from shardcheck.gpu.devices import host_build, sources;"
+        "assert host_build.load_module(sources.COALESCE)"
+    )
+    env = environment(CXX=str(compiler), SHARDCHECK_CACHE=str(tmp_path / "cache"))
+    ranks = [subprocess.Popen([sys.executable, "-c", program], env=env) for _ in range(8)]
+    assert [rank.wait(120) for rank in ranks] == [0] * 8
+    assert (tmp_path / "builds").read_text() == "built\n"

@@ -1,0 +1,81 @@
+"""The simulator is as unkind as MPI allows, and one seed gives one run."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import shardcheck as sc
+
+SEEDS = range(60)
+
+
+def arrival_order(comm):
+    if comm.rank:
+        return comm.Send(np.array([comm.rank]), 0)
+    got = np.zeros((comm.size - 1, 1), int)
+    for row in got:
+        comm.Recv(row)
+    return tuple(got.ravel().tolist())
+
+
+def test_wildcards_match_in_every_order_and_each_seed_in_one():
+    orders = [sc.run_ranks(arrival_order, 4, schedule=seed)[0] for seed in SEEDS]
+    assert set(orders) == set(itertools.permutations([1, 2, 3]))
+    assert orders == [sc.run_ranks(arrival_order, 4, schedule=seed)[0] for seed in SEEDS]
+
+
+def test_a_send_is_buffered_or_not_by_seed():
+    def program(comm):
+        comm.Send(np.zeros(1), 1 - comm.rank)
+        comm.Recv(np.zeros(1))
+
+    assert sc.run_ranks(program, 2, schedule=1) == [None, None]
+    with pytest.raises(sc.Finding, match="deadlock 0 -> 1 -> 0"):
+        sc.run_ranks(program, 2, schedule=0)
+
+
+def test_a_send_buffer_is_read_at_any_time_up_to_completion():
+    def program(comm):
+        x = np.zeros(1)
+        if comm.rank:
+            comm.Recv(x)
+            return x[0]
+        request = comm.Isend(x, 1)
+        x[0] = 1
+        request.Wait()
+        x[0] = 2
+        return None
+
+    assert {sc.run_ranks(program, 2, schedule=seed)[1] for seed in SEEDS} == {0, 1}
+
+
+def test_a_receive_buffer_holds_poison_until_completion():
+    def program(comm):
+        x = np.zeros(1, np.float32)
+        request = comm.Irecv(x)
+        comm.Send(np.ones(1, np.float32), 0)
+        early = x[0]
+        request.Wait()
+        return early > 1e30, x[0]
+
+    assert {sc.run_ranks(program, 1, schedule=seed)[0] for seed in SEEDS} == {(True, 1)}
+
+
+def test_a_call_that_it_lacks_is_unsupported_and_no_finding():
+    with pytest.raises(sc.Unsupported, match=r"no comm\.Allreduce: use the mpi world"):
+        sc.run_ranks(lambda comm: comm.rank or comm.Allreduce(None, None), 2)
+
+
+def test_stuck_ranks_are_unwound():
+    unwound = []
+
+    def program(comm):
+        try:
+            comm.Recv(np.zeros(1))
+        finally:
+            unwound.append(comm.rank)
+
+    with pytest.raises(sc.Finding, match="any rank"):
+        sc.run_ranks(program, 3)
+    assert sorted(unwound) == [0, 1, 2]

@@ -1,0 +1,80 @@
+"""The generators reach what breaks real systems."""
+
+import numpy as np
+import pytest
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
+
+import shardcheck as sc
+from shardcheck.schema.case import arrays_in
+from shardcheck.schema.dtypes import DTYPES
+from shardcheck.sim.coverage import edge_cases
+from shardcheck.sim.ops import OPS
+from shardcheck.sim.ops.base import Space
+from shardcheck.sim.strategies.cases import cases
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=1000)
+EVERYWHERE = {
+    *("group of one rank", "group size no power of two", "several groups", "sub-mesh"),
+    *("permuted ranks", "zero-size", "Fortran order", "strided or transposed", "negative stride"),
+    *("layouts differ by rank", "NaN", "infinity", "-0.0", "mixed signs", "integer past 2^53"),
+}
+
+
+def drawn(op, **space):
+    found = []
+    SEEDED(given(cases(OPS[op], Space(**space)))(lambda case: found.append(case)))()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("op", "own"),
+    [
+        ("all_reduce", {"0-D", "ties between ranks", "over 4,096 elements"}),
+        ("all_to_all_v", {"negative axis", "a count of zero", "a rank sends nothing"}),
+        ("scatter_v", {"uneven counts", "root other than 0"}),
+        (
+            "sparse_all_reduce",
+            {
+                *("strided indices", "repeated index", "several inputs on a rank"),
+                *("over 4 sparse or dense dims", "index space past 2^63"),
+            },
+        ),
+    ],
+)
+def test_edge_cases_are_reached(op, own):
+    found = drawn(op)
+    assert (EVERYWHERE | own) - set().union(*map(edge_cases, found)) == set()
+    assert {a.dtype for case in found for a in arrays_in(case.inputs)} == set(DTYPES.values())
+    assert {case.group_size for case in found} == set(range(1, 9))
+    assert {case.mesh.ndim for case in found} == {1, 2, 3}
+
+
+def test_one_rank_averaging_an_odd_length_of_bfloat16_is_reached():
+    assert any(
+        case.group_size == 1 and case.args["reduce"] == "avg" and case.inputs[0][0].values.size % 8
+        for case in drawn("all_reduce", dtypes=["bfloat16"])
+    )
+
+
+def test_fortran_order_beside_c_order_is_reached():
+    assert any(
+        "Fortran order" in edge_cases(case) and any(a.is_contiguous for a in arrays_in(case.inputs))
+        for case in drawn("all_gather")
+    )
+
+
+def test_public_strategies_shrink_to_the_simplest():
+    assert find(sc.strategies.meshes(8), lambda m: m.size > 4, settings=SEEDED) == sc.Mesh([5])
+    x = find(sc.strategies.tensors(["int8"]), lambda x: not x.flags.c_contiguous, settings=SEEDED)
+    assert (x.dtype, x.size) in [(np.int8, 2), (np.int8, 4)]
+    sparse = find(sc.strategies.sparse_tensors(), lambda t: t.sparse_dims > 4, settings=SEEDED)
+    assert isinstance(sparse.indices, np.ndarray)
+
+
+@settings(SEEDED, max_examples=50)
+@given(st.data(), sc.strategies.meshes(), st.integers(0, 3))
+def test_placements_fit_their_mesh_and_tensor(data, mesh, ndim):
+    placements = data.draw(sc.strategies.placements(mesh, ndim))
+    assert len(placements) == mesh.ndim
+    assert all(-ndim <= p.axis < ndim for p in placements if isinstance(p, sc.Shard))
