@@ -145,7 +145,8 @@ def test_a_full_disk_keeps_the_finished_records():
     shardcheck(*arguments, "--out", "roomy")
     first = Path("roomy/results.jsonl").read_text().splitlines()[0]
     limited = (
-        f"import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, ({len(first) + 99},) * 2);"
+        "import resource, sys;"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(first) + 99},) * 2);"
         "from shardcheck.cli import main; sys.exit(main())"
     )
     done = run([SHARDCHECK[0], "-B", "-c", limited, *arguments])
