@@ -18,7 +18,7 @@ def simplify(case: Case, still_fails: Callable[[Case], bool]) -> Case:
     """`still_fails` must be false for a candidate that is no valid case."""
     while True:
         start = case
-        for step in (_shorter, _fewer_entries, _plainer_layouts, _plainer_values):
+        for step in (_shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values):
             tried = 0
             while True:
                 candidates = enumerate(step(case))
@@ -49,7 +49,7 @@ def weight(case: Case) -> tuple[int, ...]:
 def _oddness(values: HostArray) -> int:
     marks = [values != 0, (values != 0) & (values != 1)]
     if is_inexact(values.dtype):
-        marks.append(values != _rounded(values))
+        marks += [values != _rounded(values), np.signbit(values.real)]
     return sum(int(np.count_nonzero(mark)) for mark in marks)
 
 
@@ -101,6 +101,19 @@ def _shorter(case: Case) -> Iterator[Case]:
         for drop in (drop for drop in drops if 0 < drop < length):
             for part in (slice(length - drop), slice(drop, None)):
                 yield _with_tensors(case, lambda t: _cut(t, axis, part))  # noqa: B023
+
+
+def _fewer_axes(case: Case) -> Iterator[Case]:
+    def drop(axis: int) -> Callable[[StridedArray], StridedArray]:
+        return lambda t: StridedArray(
+            t.values.squeeze(axis), t.strides[:axis] + t.strides[axis + 1 :]
+        )
+
+    tensors = list(tensors_in(case.inputs))
+    if tensors and all(isinstance(t, StridedArray) for t in tensors):
+        for axis in reversed(range(min(len(tensor.shape) for tensor in tensors))):
+            if all(tensor.shape[axis] == 1 for tensor in tensors):
+                yield _with_tensors(case, drop(axis))
 
 
 def _fewer_entries(case: Case) -> Iterator[Case]:

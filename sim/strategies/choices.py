@@ -1,29 +1,47 @@
-"""Cheap single draws."""
+"""Single draws, each independent of the others."""
 
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
 
 T = TypeVar("T")
 
-_SEEDS = st.integers(0, 2**32 - 1)
+# More than any case has draws.
+_labels = itertools.cycle(range(1, 65))
 
 
-@functools.lru_cache(maxsize=1024)
-def _below(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)
+class _Below(st.SearchStrategy[int]):
+    """`st.integers(0, count - 1)` under a label of its own.
+
+    Hypothesis follows each new example with about six that copy one draw over another of the same
+    label. Under one label, most of a run's cases would be near copies of a few.
+    """
+
+    def __init__(self, count: int, label: int) -> None:
+        super().__init__()
+        self._count, self._own_label = count, label
+
+    def calc_label(self) -> int:
+        return self._own_label
+
+    def do_draw(self, data: Any) -> int:
+        return int(data.draw_integer(0, self._count - 1))
+
+
+_below = functools.lru_cache(maxsize=8192)(_Below)
 
 
 def pick(draw: st.DrawFn, choices: Sequence[T]) -> T:
     """One of `choices`, shrinking towards the first. Repeat a choice to make it likelier."""
-    return choices[draw(_below(len(choices)))]
+    return choices[draw(_below(len(choices), next(_labels)))]
 
 
 def draw_seed(draw: st.DrawFn) -> int:
-    return draw(_SEEDS)
+    return pick(draw, range(2**32))
 
 
 def draw_rng(draw: st.DrawFn) -> np.random.Generator:

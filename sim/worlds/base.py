@@ -55,6 +55,11 @@ class Failure:
         details = type(error).__name__, text, _subject_frames(frames)
         if isinstance(error, Unsupported):
             return cls("unsupported", *details)
+        if isinstance(error, TypeError) and "to mpi4py.MPI.Request" in text:
+            remedy = "call it as MPI.Request.Waitall, not through a name imported from mpi4py.MPI"
+            return cls(
+                "unsupported", "TypeError", f"mpi4py refuses shardcheck's requests: {remedy}"
+            )
         if isinstance(error, NotImplementedError):
             return cls("declined", *details)
         return cls("value_error" if isinstance(error, ValueError) else "error", *details)

@@ -69,7 +69,7 @@ def test_list_shows_every_op(capsys):
         ("run --mesh 2x0", "0 is out of range"),
         ("run --mesh 4x4 --ranks 8", "needs 16 ranks"),
         ("run --ranks 99999999", "--ranks 99999999 is out of range"),
-        ("run --ranks many", "many"),
+        ("run --ranks many", "'--ranks'"),
         ("run --examples 0", "--examples"),
         ("run --time nan", "--time"),
         ("run --seed -1", "--seed"),

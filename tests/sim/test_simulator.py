@@ -67,6 +67,13 @@ def test_a_call_that_it_lacks_is_unsupported_and_no_finding():
         sc.run_ranks(lambda comm: comm.rank or comm.Allreduce(None, None), 2)
 
 
+def test_a_request_class_imported_by_name_is_unsupported_and_no_finding():
+    from mpi4py.MPI import Request
+
+    with pytest.raises(sc.Unsupported, match=r"call it as MPI\.Request\.Waitall"):
+        sc.run_ranks(lambda comm: Request.Waitall([comm.Isend(b"", 0)]), 1)
+
+
 def test_stuck_ranks_are_unwound():
     unwound = []
 

@@ -1,5 +1,7 @@
 """The generators reach what breaks real systems."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import find, given, settings
@@ -78,3 +80,8 @@ def test_placements_fit_their_mesh_and_tensor(data, mesh, ndim):
     placements = data.draw(sc.strategies.placements(mesh, ndim))
     assert len(placements) == mesh.ndim
     assert all(-ndim <= p.axis < ndim for p in placements if isinstance(p, sc.Shard))
+
+
+def test_a_case_is_seldom_a_near_copy_of_the_one_before():
+    kinds = [(c.mesh, c.inputs[0][0].dtype) for c in drawn("all_reduce")]
+    assert sum(a == b for a, b in itertools.pairwise(kinds)) < len(kinds) / 20

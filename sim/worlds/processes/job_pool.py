@@ -37,7 +37,9 @@ class _Post:
             if (now := time.monotonic()) > end:
                 return None
             self.all_sent()
-            time.sleep(min(0.0002 + (now - self._last_traffic) / 16, 0.025))
+            # Another thread may have sent something since `now`.
+            quiet = max(0.0, now - self._last_traffic)
+            time.sleep(min(0.0002 + quiet / 16, 0.025))
         self._last_traffic = time.monotonic()
         return status.source, message.recv()
 
