@@ -81,8 +81,8 @@ class Call:
         """Holds back a bad argument's error, so that `agree` can raise it on every rank."""
         try:
             yield
-        except (InputError, Unsupported) as problem:
-            self._problem = self._problem or problem
+        except Exception as problem:
+            self._problem = problem
 
     def agree(self) -> Steps[None]:
         """Raises one error on all ranks if any has a bad argument, or if their facts differ."""

@@ -178,6 +178,8 @@ def _narrow(subject: Subject, op: Op, dtypes: Any, choices: dict[str, Any]) -> S
 def _record(
     checker: Checker, work: Callable[[Check], None], given: Any, out: str | os.PathLike[str]
 ) -> Record:
+    if not isinstance(out, str | os.PathLike):
+        raise InputError(f"out must be the path of a folder, not {out!r}")
     folder = ResultsFolder.of_test_run or ResultsFolder(Path(out), keeps_records=False)
     return record_check(checker, work, folder, _replayer(checker, given))
 

@@ -62,6 +62,9 @@ def _hang(outcome: Outcome) -> Fault:
         rank = (busy or sorted(stalls))[0]
         message = f"no end after {outcome.deadline:.3g} s: {_describe(rank, stalls[rank], outcome)}"
         return Fault("hang", "deadline", message, busy, notes)
+    polling = any("test" in s.call.lower() or "iprobe" in s.call.lower() for s in stalls.values())
+    # A rank that polls might have given up some day, so that is no proven deadlock.
+    kind = "polling without progress" if polling else "deadlock"
     path = [min(stalls)]
     while path[-1] in stalls and path.count(path[-1]) == 1:
         peers = [peer for pending in stalls[path[-1]].waits_for for peer in pending.peers]
@@ -72,9 +75,9 @@ def _hang(outcome: Outcome) -> Fault:
         cycle = path[path.index(path[-1]) :]
         arrows = " -> ".join(map(str, cycle[:_MOST_LINES])) + " ..." * (len(cycle) > _MOST_LINES)
         first = _describe(cycle[0], stalls[cycle[0]], outcome)
-        return Fault("hang", "deadlock", f"deadlock {arrows}: {first}", tuple(cycle[:-1]), notes)
+        return Fault("hang", "deadlock", f"{kind} {arrows}: {first}", tuple(cycle[:-1]), notes)
     waiter = path[-1] if path[-1] in stalls else path[-2]
-    message = f"deadlock: {_describe(waiter, stalls[waiter], outcome)}"
+    message = f"{kind}: {_describe(waiter, stalls[waiter], outcome)}"
     return Fault("hang", "deadlock", message, (path[-1],), notes)
 
 

@@ -117,10 +117,20 @@ def run_rank(
         if observer:
             return RankReport(observer(witness, task.args or {}, call))
         returned = call()
-    damages = (array.damage(may_change=array.view is out) for array in placed)
-    return RankReport(
-        _to_host(device, returned if out is None else out), next(filter(None, damages), None)
-    )
+    output = _to_host(device, returned if out is None else out)
+    damages = [array.damage(may_change=array.view is out) for array in placed]
+    if (
+        out is not None
+        and returned is not None
+        and not identical(_to_host(device, returned), output)
+    ):
+        damages.append(("out", "it returned something other than what it left in out"))
+    return RankReport(output, next(filter(None, damages), None))
+
+
+def identical(a: Any, b: Any) -> bool:
+    arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return arrays and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def _to_host(device: Device, value: Any, depth: int = 0) -> Any:

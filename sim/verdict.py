@@ -18,7 +18,7 @@ from shardcheck.sim.bounds import Precision
 from shardcheck.sim.compare import Comparison, compare, same_bits
 from shardcheck.sim.diagnosis import Fault, diagnose, left_over
 from shardcheck.sim.expectation import Expected, expect
-from shardcheck.sim.on_rank import RankTask, filler, run_rank
+from shardcheck.sim.on_rank import RankTask, filler, identical, run_rank
 from shardcheck.sim.ops.base import Op
 from shardcheck.sim.strategies.values import strides_for
 from shardcheck.sim.subjects.base import Parameters, Subject
@@ -175,18 +175,13 @@ def _compare_all(
         got = outputs[rank]
         if want.value is None:
             continue
-        if previous and previous[0] is want.value and _identical(previous[1], got):
+        if previous and previous[0] is want.value and identical(previous[1], got):
             # Replicas mostly are, and comparing them again would be most of a check's time.
             comparisons[rank] = previous[2]
         else:
             comparisons[rank] = compare(got, want.value, want.dtype, want.bound)
             previous = want.value, got, comparisons[rank]
     return comparisons
-
-
-def _identical(a: Any, b: Any) -> bool:
-    arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return arrays and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def _judge_refusal(case: Case, outcome: Outcome) -> Fault | None:

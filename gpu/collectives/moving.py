@@ -11,6 +11,7 @@ from shardcheck.gpu.work import Collective
 from shardcheck.schema.validate import axis_index, integer
 
 Counts = Sequence[int] | str
+_EVERYONE = object()
 
 
 @Collective
@@ -38,13 +39,13 @@ def broadcast(call: Call, x: Array, root: int = 0, *, out: Array = None) -> Step
 @Collective
 def all_gather(call: Call, x: Array, axis: int = 0, *, out: Array = None) -> Steps[Array]:
     """Every rank's x, joined along `axis` in rank order. A 0-D x counts as length 1."""
-    return (yield from _gather(call, x, range(call.size), axis, out, even=True))
+    return (yield from _gather(call, x, _EVERYONE, axis, out, even=True))
 
 
 @Collective
 def all_gather_v(call: Call, x: Array, axis: int = 0, *, out: Array = None) -> Steps[Array]:
     """As all_gather, with a length along `axis` that may differ by rank."""
-    return (yield from _gather(call, x, range(call.size), axis, out, even=False))
+    return (yield from _gather(call, x, _EVERYONE, axis, out, even=False))
 
 
 @Collective
@@ -52,9 +53,7 @@ def gather(
     call: Call, x: Array, root: int = 0, axis: int = 0, *, out: Array = None
 ) -> Steps[Array]:
     """As all_gather on `root`, and None elsewhere."""
-    with call.checking():
-        call.same(root=_root(call, root))
-    return (yield from _gather(call, x, [root], axis, out, even=True))
+    return (yield from _gather(call, x, root, axis, out, even=True))
 
 
 @Collective
@@ -62,9 +61,7 @@ def gather_v(
     call: Call, x: Array, root: int = 0, axis: int = 0, *, out: Array = None
 ) -> Steps[Array]:
     """As all_gather_v on `root`, and None elsewhere."""
-    with call.checking():
-        call.same(root=_root(call, root))
-    return (yield from _gather(call, x, [root], axis, out, even=False))
+    return (yield from _gather(call, x, root, axis, out, even=False))
 
 
 @Collective
@@ -116,11 +113,11 @@ def all_to_all_v(
     return (yield from _swap_parts(call, x, sent, received, axis, out))
 
 
-def _gather(
-    call: Call, x: Array, receivers: Sequence[int], axis: int, out: Array, even: bool
-) -> Steps[Array]:
+def _gather(call: Call, x: Array, root: object, axis: int, out: Array, even: bool) -> Steps[Array]:
     with call.checking():
         call.adopt(x)
+        receivers = range(call.size) if root is _EVERYONE else [_root(call, root)]
+        call.same(root=receivers[0])
         x = x.reshape(1) if x.ndim == 0 else x
         axis = _check_all_but_length(call, x, axis)
         out = out if call.rank in receivers else None
@@ -185,7 +182,7 @@ def _collect(
     return result
 
 
-def _root(call: Call, root: int) -> int:
+def _root(call: Call, root: object) -> int:
     return integer(root, "root", 0, call.size - 1)
 
 
@@ -193,7 +190,7 @@ def _check_all_but_length(call: Call, x: Array, axis: int) -> int:
     call.adopt(x)
     axis = axis_index(axis, x.ndim)
     sides = ["*" if i == axis else str(side) for i, side in enumerate(x.shape)]
-    call.same(shape=f"({', '.join(sides)})", dtype=x.dtype)
+    call.same(shape=f"({', '.join(sides)})", dtype=x.dtype, axis=axis)
     return axis
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from shardcheck.schema.errors import InputError
-from shardcheck.sim.worlds.own_job import drive_program
+from shardcheck.sim.worlds.own_job import drive_program, driven_pool
 
 _INTERRUPTED = 130
 
@@ -23,8 +23,10 @@ def _run_command(arguments: Sequence[str] | None) -> int:
 
     from shardcheck.cli.commands import app
 
-    # A batch system's warning shot ends the run as tidily as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not driven_pool():
+        # SIGTERM ends a run as tidily as Ctrl-C. Not under a launcher, though: Open MPI sends it
+        # when another rank has crashed, and then the running case must be kept.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = int(app(args=arguments, prog_name="shardcheck", standalone_mode=False) or 0)
     except InputError as error:

@@ -59,7 +59,7 @@ def reductions_for(dtype: DType) -> tuple[str, ...]:
 
 def require_reduction(reduce: object, dtype: DType) -> None:
     allowed = reductions_for(dtype)
-    if reduce not in allowed:
+    if not isinstance(reduce, str) or reduce not in allowed:
         raise InputError(
             f"unsupported reduction operation {reduce!r} for {dtype}; "
             f"choose from {', '.join(allowed)}"

@@ -43,12 +43,24 @@ class Subject:
         if self.dtypes is not None:
             names = tuple(dtype_name(dtype) for dtype in listed(self.dtypes, "dtypes"))
             object.__setattr__(self, "dtypes", names)
-        arguments = {name: listed(values, name) for name, values in self.arguments.items()}
-        object.__setattr__(self, "arguments", arguments)
+        object.__setattr__(self, "arguments", _choices(self.arguments, "arguments"))
+        by_op = _mapping(self.options, "options")
+        options = {op: _choices(choices, f"options[{op!r}]") for op, choices in by_op.items()}
+        object.__setattr__(self, "options", options)
         if self.accumulate is not None:
             object.__setattr__(self, "accumulate", dtype_name(self.accumulate))
             if not is_inexact(DTYPES[self.accumulate]):
                 raise InputError(f"accumulate must be a float dtype, not {self.accumulate}")
+
+
+def _mapping(value: Any, name: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"a Subject's {name} must be a dict, not {type(value).__name__}")
+    return value
+
+
+def _choices(value: Any, name: str) -> dict[str, tuple[Any, ...]]:
+    return {key: listed(values, key) for key, values in _mapping(value, name).items()}
 
 
 def listed(values: Any, name: str) -> tuple[Any, ...]:

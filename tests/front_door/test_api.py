@@ -66,11 +66,17 @@ def test_a_finding_is_an_assertion_error_whose_command_replays_it():
         (lambda x: x, {}, "must be callable as"),
         (lambda comm, x: x, {"reduce": ["sum", "max"]}, "takes none"),
         (3, {}, "not a function"),
+        (planted.right, {"out": 3}, "path of a folder"),
     ],
 )
 def test_bad_usage_names_its_cause(function, settings, cause):
     with pytest.raises(sc.InputError, match=cause):
         sc.check("all_reduce", function, **settings)
+
+
+def test_a_subject_s_tables_are_validated():
+    with pytest.raises(sc.InputError, match=r"options\['scan'\] must be a dict"):
+        sc.Subject("mine", {}, options={"scan": ["a"]})
 
 
 def test_importing_loads_no_heavy_library():

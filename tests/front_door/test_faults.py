@@ -56,7 +56,8 @@ def test_fault_is_reported_with_its_cause_and_a_minimal_case(name, status, ranks
     done = shardcheck(*planted(name, world), "--ranks", min(8, ranks + 2))
     (record,) = records()
     assert (done.returncode, record["status"], done.stderr) == (1, status, "")
-    assert all(cause in record["message"] and cause in done.stdout for cause in causes)
+    assert [cause for cause in causes if cause not in record["message"]] == [], record["message"]
+    assert record["message"] in done.stdout
     assert_minimal_and_replays(record, ranks)
 
 

@@ -7,7 +7,7 @@ from commands import mpirun, records, run
 
 pytestmark = pytest.mark.real_mpi
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--color=no", "-p", "no:cacheprovider"]
 SUITE = """
 import planted, shardcheck as sc
 

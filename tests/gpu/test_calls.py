@@ -58,6 +58,10 @@ def test_out_is_what_is_returned():
 @pytest.mark.parametrize(
     ("odd", "usual", "cause"),
     [
+        (lambda g: gpu.all_gather(g, X, 1), lambda g: gpu.all_gather(g, X), "axis: rank 1 has 1"),
+        (lambda g: gpu.scan(g, X, X), lambda g: gpu.scan(g, X), "unsupported reduction"),
+        (lambda g: gpu.gather(g, X, X), lambda g: gpu.gather(g, X), "root must be an integer"),
+        (lambda g: gpu.all_reduce(g, X, algorithm=X), lambda g: gpu.all_reduce(g, X), "rank 1"),
         (gpu.barrier, lambda g: gpu.scan(g, X), "the collective: rank 1 has barrier"),
         (lambda g: gpu.scan(g, X, "max"), lambda g: gpu.scan(g, X), "reduce: rank 1 has max"),
         (lambda g: gpu.gather(g, X, 1), lambda g: gpu.gather(g, X), "root: rank 1 has 1"),

@@ -140,6 +140,16 @@ def test_a_write_that_ignores_the_strides_of_out_is_caught():
     assert case.options["out"] in ("strided", "fortran", "in_place")
 
 
+def test_returning_something_else_than_out_is_caught():
+    def returns_its_input(comm, x, reduce, out):
+        if out is None:
+            return right(comm, x, reduce)
+        out[...] = right(comm, x, reduce)
+        return x
+
+    assert "other than what it left in out" in caught(returns_its_input)[0].message
+
+
 def test_a_barrier_that_lets_ranks_through_is_caught(world):
     def only_root_waits(comm):
         if comm.rank:

@@ -1,6 +1,7 @@
 """The simulator is as unkind as MPI allows, and one seed gives one run."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,6 +73,23 @@ def test_a_request_class_imported_by_name_is_unsupported_and_no_finding():
 
     with pytest.raises(sc.Unsupported, match=r"call it as MPI\.Request\.Waitall"):
         sc.run_ranks(lambda comm: Request.Waitall([comm.Isend(b"", 0)]), 1)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (lambda comm: comm.Bcast(np.zeros(1 + comm.rank)), "Bcast of 8 bytes into 16"),
+        (lambda comm: comm.Send(b"", 0, 2**31 - 1), "invalid tag"),
+    ],
+)
+def test_what_only_some_libraries_let_through_is_refused(program, cause):
+    with pytest.raises(sc.Finding, match=cause):
+        sc.run_ranks(program, 2)
+
+
+def test_a_second_thread_is_unsupported_and_no_finding():
+    with ThreadPoolExecutor() as pool, pytest.raises(sc.Unsupported, match="one thread"):
+        sc.run_ranks(lambda comm: pool.submit(comm.recv).result(), 1)
 
 
 def test_stuck_ranks_are_unwound():

@@ -1,6 +1,7 @@
 """One suite for both worlds: the same programs give the same results and the same diagnoses."""
 
 import inspect
+import os
 
 import ml_dtypes
 import numpy as np
@@ -108,10 +109,28 @@ def test_a_cancelled_receive_leaves_its_buffer(run):
         buffer = np.ones(2)
         request = comm.Irecv(buffer)
         request.Cancel()
-        request.Wait()
-        return buffer.tolist()
+        request.Wait(status := mpi().Status())
+        return buffer.tolist(), status.Is_cancelled(), request == mpi().REQUEST_NULL
 
-    assert run(program, 1) == [[1, 1]]
+    assert run(program, 1) == [([1, 1], True, True)]
+
+
+def test_object_requests_and_null_handles(run):
+    def program(comm):
+        family, twin = mpi().Request, comm.Dup()
+        requests = [comm.irecv(source=0), comm.isend("hello", 0)]
+        assert requests[0] != mpi().REQUEST_NULL
+        while not (result := family.testall(requests))[0]:
+            pass
+        assert family.testany(requests) == (mpi().UNDEFINED, True, None)
+        assert family.waitsome(requests) == (None, None)
+        comm.Irecv(np.zeros(1), mpi().PROC_NULL).Wait(status := mpi().Status())
+        assert status.source == mpi().PROC_NULL
+        assert twin != mpi().COMM_NULL
+        twin.Free()
+        return result[1], twin == mpi().COMM_NULL, isinstance(comm, mpi().Comm)
+
+    assert run(program, 1) == [(["hello", None], True, True)]
 
 
 def test_objects(run):
@@ -158,6 +177,7 @@ def test_buffers_travel_as_memory(run):
         (lambda comm: comm.Isend(np.ones(4, ml_dtypes.bfloat16), 0), "BufferError"),
         (lambda comm: comm.Irecv(b"read-only"), "BufferError"),
         (lambda comm: comm.Isend(None, 0), "TypeError"),
+        (lambda comm: comm.Sendrecv(x := np.ones(1), 0, recvbuf=x), "buffers overlap"),
         (lambda comm: comm.Isend(np.ones(1), 1), "invalid rank"),
         (lambda comm: comm.Isend(np.ones(1), 0, -5), "invalid tag"),
     ],
@@ -240,12 +260,15 @@ def test_leftovers_are_found_and_do_not_reach_the_next_run(world, run):
             comm.Isend(np.zeros(1), 1, 9).Free()
 
     def stray_request(comm):
-        comm.Irecv(np.zeros(1))
+        request = comm.Irecv(np.zeros(1))
+        if comm.size == 1:
+            request.Free()
 
     message = finding(stray_message, 2, world).record.message
     assert "message to rank 1 (tag 9) was never received" in message
     assert line_of(stray_message, "Isend") in message
     assert "never completed the request of Irecv" in finding(stray_request, 2, world).record.message
+    assert "never completed the request" in finding(stray_request, 1, world).record.message
     assert run(lambda comm: comm.Iprobe(), 2) == [False, False]
 
 
@@ -257,6 +280,19 @@ def test_real_ranks_have_the_rest_of_mpi4py():
         return isinstance(comm, mpi().Intracomm), total[0], comm.allreduce(2), ring.Shift(0, 1)[1]
 
     assert sc.run_ranks(program, 3, world="mpi") == [(True, 3, 6, (r + 1) % 3) for r in range(3)]
+
+
+@pytest.mark.real_mpi
+def test_calls_that_are_not_followed_are_no_finding_and_cost_no_restart():
+    def program(comm):
+        sending, ring = comm.isend("hello", 1 - comm.rank), comm.Create_cart([2])
+        assert comm.mprobe().recv() == "hello"
+        requests = [ring.Irecv(np.zeros(1)), ring.Isend(np.ones(1), comm.rank)]
+        assert sorted(mpi().Request.Waitany(requests) for _ in range(2)) == [0, 1]
+        sending.wait()
+        return os.getpid()
+
+    assert sc.run_ranks(program, 2, world="mpi") == sc.run_ranks(program, 2, world="mpi")
 
 
 @pytest.mark.real_mpi

@@ -70,5 +70,7 @@ def _datatype_size(datatype: Any) -> int:
     if isinstance(datatype, str):
         return np.dtype(datatype).itemsize
     if datatype.Get_extent() != (0, datatype.Get_size()):
-        raise Unsupported("the simulator has no datatypes with gaps: use the mpi world")
+        raise Unsupported(
+            "a datatype with gaps works in the mpi world only, and there not in Sendrecv_replace"
+        )
     return int(datatype.Get_size())

@@ -17,6 +17,8 @@ class PointToPoint:
     """Below, a source or tag of None is the wildcard."""
 
     _members: tuple[int, ...]
+    # A real library applies its own limit too.
+    _largest_tag = 2**31 - 1
 
     def _post_send(self, buf: Any, dest: int, tag: int, synchronous: bool) -> Transfer:
         raise NotImplementedError
@@ -42,7 +44,7 @@ class PointToPoint:
     def _require_valid(self, rank: int | None, tag: int | None) -> None:
         if rank is not None and not 0 <= rank < len(self._members):
             raise mpi_error("ERR_RANK", f"invalid rank {rank} among {len(self._members)} ranks")
-        if tag is not None and tag < 0:
+        if tag is not None and not 0 <= tag <= self._largest_tag:
             raise mpi_error("ERR_TAG", f"invalid tag {tag}")
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
@@ -53,7 +55,7 @@ class PointToPoint:
 
     def Irecv(self, buf: Any, source: int | None = None, tag: int | None = None) -> Request:
         if source == constant("PROC_NULL"):
-            return Request()
+            return Request(known=_from_nobody())
         return Request(self._post_receive(buf, *self._pattern(source, tag)))
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
@@ -65,8 +67,6 @@ class PointToPoint:
     def Recv(
         self, buf: Any, source: int | None = None, tag: int | None = None, status: Any = None
     ) -> None:
-        if source == constant("PROC_NULL"):
-            _from_nobody().fill(status)
         self.Irecv(buf, source, tag).Wait(status)
 
     def Sendrecv(
@@ -79,6 +79,10 @@ class PointToPoint:
         recvtag: int | None = None,
         status: Any = None,
     ) -> None:
+        arrays = isinstance(sendbuf, np.ndarray) and isinstance(recvbuf, np.ndarray)
+        real = constant("PROC_NULL") not in (dest, source)
+        if arrays and real and np.shares_memory(sendbuf, recvbuf):
+            raise mpi_error("ERR_BUFFER", "Sendrecv's buffers overlap: use Sendrecv_replace")
         sending = self._send(sendbuf, dest, sendtag)
         try:
             self.Recv(recvbuf, source, recvtag, status)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
+from shardcheck.schema.errors import Unsupported
 from shardcheck.sim.worlds.base import Pending, short_path
 from shardcheck.sim.worlds.calls.library import constant, loaded_mpi
 
@@ -20,12 +21,18 @@ class Envelope(NamedTuple):
     source: int
     tag: int
     size: int
+    cancelled: bool = False
+
+    @classmethod
+    def of_cancelled(cls) -> Envelope:
+        return cls(constant("ANY_SOURCE"), constant("ANY_TAG"), 0, cancelled=True)
 
     def fill(self, status: Any) -> None:
         if status is not None:
             status.Set_source(self.source)
             status.Set_tag(self.tag)
             status.Set_elements(loaded_mpi().BYTE, self.size)
+            status.Set_cancelled(self.cancelled)
 
 
 class Origin(NamedTuple):
@@ -87,22 +94,51 @@ class Transfer(ABC):
         return self.collect()
 
 
-class Request:
-    def __init__(
-        self, transfer: Transfer | None = None, decode: Callable[[Envelope], Any] | None = None
-    ) -> None:
-        self._transfer, self._decode = transfer, decode
+class _LackingCallsAreUnsupported(type):
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.lower().startswith("get_status_"):
+            raise Unsupported(f"shardcheck's requests have no {name}")
+        raise AttributeError(f"Request has no attribute {name!r}")
+
+
+def _over_requests(method: Callable[..., Any]) -> Any:
+    """A class method that leaves a list of the library's own requests to the library."""
+
+    def call(cls: type, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        foreign = [request for request in requests if request and not isinstance(request, Request)]
+        if foreign and not any(isinstance(request, Request) for request in requests):
+            return getattr(type(foreign[0]), method.__name__)(requests, *args, **kwargs)
+        if foreign and method.__name__.lower() != "waitall":
+            raise Unsupported("only Waitall takes requests of `comm` mixed with the library's own")
+        return method(cls, requests, *args, **kwargs)
+
+    # A diagnosis reads the name of the call from the stack.
+    call.__code__ = call.__code__.replace(co_name=method.__name__)
+    return classmethod(call)
+
+
+class Request(metaclass=_LackingCallsAreUnsupported):
+    def __init__(self, transfer: Transfer | None = None, known: Envelope | None = None) -> None:
+        """`known` is the status of a request that is complete from the start."""
+        self._transfer, self._known = transfer, known
+        self._decode: Callable[[Envelope], Any] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        null = isinstance(other, Request) or other is getattr(loaded_mpi(), "REQUEST_NULL", self)
+        return self is other or (null and not self and not other)
+
+    __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         return self._transfer is not None
 
     def wait(self, status: Any = None) -> Any:
         transfer, self._transfer = self._transfer, None
-        envelope = transfer.wait() if transfer else None
+        envelope = transfer.wait() if transfer else self._known
         if envelope is None:
             return None
         envelope.fill(status)
-        return self._decode(envelope) if self._decode else None
+        return self._decode(envelope) if transfer and self._decode and envelope.size else None
 
     def Wait(self, status: Any = None) -> bool:
         self.wait(status)
@@ -130,66 +166,88 @@ class Request:
         if transfer:
             transfer.release()
 
-    cancel, free = Cancel, Free
+    cancel, free, get_status = Cancel, Free, Get_status
 
-    @classmethod
-    def waitall(cls, requests: Sequence[Request], statuses: list[Any] | None = None) -> list[Any]:
-        if statuses is not None:
-            statuses += [loaded_mpi().Status() for _ in range(len(requests) - len(statuses))]
-        return [
-            request.wait(statuses[i] if statuses else None) if request else None
-            for i, request in enumerate(requests)
-        ]
+    @_over_requests
+    def waitall(cls, requests: Requests, statuses: Statuses = None) -> list[Any]:
+        return _collect(requests, range(len(requests)), statuses)
 
-    @classmethod
-    def Waitall(cls, requests: Sequence[Request], statuses: list[Any] | None = None) -> bool:
-        cls.waitall(requests, statuses)
+    @_over_requests
+    def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
+        _collect(requests, range(len(requests)), statuses)
         return True
 
-    @classmethod
-    def Testall(cls, requests: Sequence[Request], statuses: list[Any] | None = None) -> bool:
+    @_over_requests
+    def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
         active = _active(requests)
-        return len(_ready(active, block=False)) == len(active) and cls.Waitall(requests, statuses)
+        if len(_ready(active, block=False)) < len(active):
+            return False, None
+        return True, _collect(requests, range(len(requests)), statuses)
 
-    @classmethod
-    def waitany(cls, requests: Sequence[Request], status: Any = None) -> tuple[int, Any]:
+    @_over_requests
+    def Testall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return cls.testall(requests, statuses)[0]
+
+    @_over_requests
+    def waitany(cls, requests: Requests, status: Any = None) -> tuple[int, Any]:
         if not (active := _active(requests)):
             return constant("UNDEFINED"), None
         ready = _ready(active, block=True)
         index = active[ready[0]].endpoint.choose(ready)
         return index, requests[index].wait(status)
 
-    @classmethod
-    def Waitany(cls, requests: Sequence[Request], status: Any = None) -> int:
+    @_over_requests
+    def Waitany(cls, requests: Requests, status: Any = None) -> Any:
         return cls.waitany(requests, status)[0]
 
-    @classmethod
-    def Testany(cls, requests: Sequence[Request], status: Any = None) -> tuple[int, bool]:
+    @_over_requests
+    def testany(cls, requests: Requests, status: Any = None) -> tuple[int, bool, Any]:
         if (active := _active(requests)) and not _ready(active, block=False):
-            return constant("UNDEFINED"), False
-        return cls.Waitany(requests, status), True
+            return constant("UNDEFINED"), False, None
+        index, value = cls.waitany(requests, status)
+        return index, True, value
 
-    @classmethod
-    def Waitsome(
-        cls, requests: Sequence[Request], statuses: list[Any] | None = None
-    ) -> list[int] | None:
-        return cls._finish_some(requests, statuses, block=True)
+    @_over_requests
+    def Testany(cls, requests: Requests, status: Any = None) -> Any:
+        return cls.testany(requests, status)[:2]
 
-    @classmethod
-    def Testsome(
-        cls, requests: Sequence[Request], statuses: list[Any] | None = None
-    ) -> list[int] | None:
-        return cls._finish_some(requests, statuses, block=False)
+    @_over_requests
+    def waitsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
+        return _collect_some(requests, statuses, block=True)
 
-    @classmethod
-    def _finish_some(
-        cls, requests: Sequence[Request], statuses: list[Any] | None, block: bool
-    ) -> list[int] | None:
-        if not (active := _active(requests)):
-            return None
-        ready = _ready(active, block)
-        cls.waitall([requests[i] for i in ready], statuses)
-        return ready
+    @_over_requests
+    def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _collect_some(requests, statuses, block=True)[0]
+
+    @_over_requests
+    def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
+        return _collect_some(requests, statuses, block=False)
+
+    @_over_requests
+    def Testsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _collect_some(requests, statuses, block=False)[0]
+
+
+Requests = Sequence[Request]
+Statuses = list[Any] | None
+
+
+def _collect(requests: Requests, indices: Sequence[int], statuses: Statuses) -> list[Any]:
+    if statuses is not None:
+        statuses += [loaded_mpi().Status() for _ in range(len(indices) - len(statuses))]
+    values: list[Any] = []
+    for i in indices:
+        # The library's `wait` would take a buffer's bytes for a pickle.
+        finish = requests[i].wait if isinstance(requests[i], Request) else requests[i].Wait
+        values.append(finish(statuses[len(values)] if statuses else None))
+    return values
+
+
+def _collect_some(requests: Requests, statuses: Statuses, block: bool) -> tuple[Any, Any]:
+    if not (active := _active(requests)):
+        return None, None
+    ready = _ready(active, block)
+    return ready, _collect(requests, ready, statuses)
 
 
 def _active(requests: Sequence[Request]) -> dict[int, Transfer]:

@@ -94,10 +94,9 @@ class _Run:
         """Calls stuck ranks back and empties the network, or else gives the workers up."""
         if len(self.finished) == len(self._workers):
             final = [end.accounts for end in self.finished.values()]
-            if not audit.unreceived(final) and not any(
-                one.unfinished_receives or one.unfinished_sends or one.open_requests
-                for one in final
-            ):
+            # Incomplete accounts need not balance: a call that they miss may have taken a message.
+            stray = all(one.complete for one in final) and audit.unreceived(final)
+            if not stray and not any(one.unfinished for one in final):
                 return
         accounts: dict[int, Accounts] = self._ask_all(Unwind())
         if self._await(accounts) and all(one.complete for one in accounts.values()):

@@ -54,7 +54,9 @@ class RealTransfer(Transfer):
                 return False
         except MPI.Exception as error:
             self.error = error
-        if isinstance(self.route, Pattern) and not status.Is_cancelled():
+        if isinstance(self.route, Pattern) and status.Is_cancelled():
+            self.envelope = Envelope.of_cancelled()
+        elif isinstance(self.route, Pattern):
             self.envelope = Envelope(status.source, status.tag, status.count)
             if 0 <= status.source < len(self.members):
                 source = self.members[status.source]
@@ -75,8 +77,10 @@ class RealTransfer(Transfer):
             self.request.Cancel()
 
     def release(self) -> None:
-        with self.endpoint.lock:
-            self.endpoint.open.pop(self, None)
+        # A receive that is freed unmatched stays open: nothing can ever say that it has ended.
+        if self.ready or not isinstance(self.route, Pattern):
+            with self.endpoint.lock:
+                self.endpoint.open.pop(self, None)
 
     def pending(self) -> Pending:
         route, call, line = self.route, self.origin.call, self.origin.line
@@ -105,8 +109,8 @@ class RealProbe(RealTransfer):
         self.release()
 
     def release(self) -> None:
-        super().release()
         with self.endpoint.lock:
+            self.endpoint.open.pop(self, None)
             self.endpoint.unfinished.pop(self, None)
 
 
@@ -185,6 +189,7 @@ class Ledger:
                 last_sends=dict(self._last_sends),
                 unfinished_receives=[route for route, _ in routes if isinstance(route, Pattern)],
                 unfinished_sends=[(r, place) for r, place in routes if isinstance(r, Channel)],
+                unfinished=len(routes),
                 open_requests=[transfer.pending() for transfer in self.open],
                 complete=self.complete,
                 changes=self._changes,

@@ -24,6 +24,7 @@ from shardcheck.sim.worlds.processes.output import OutputPump
 
 MAX_LAUNCHED_RANKS = 64
 _START_SECONDS = 120.0
+_MOST_CHARACTERS = 3000
 _HARNESS_FRAMES = re.compile(r'File "[^"]*/sim/(?:on_rank|worlds/base).py"|Extension modules')
 
 
@@ -189,6 +190,7 @@ class _Crew:
             cause = f"{'the launcher' if self.kind == 'mpi' else 'it'} exited with status {status}"
             if self.kind == "mpi" and status in (signal.SIGKILL, 128 + signal.SIGKILL):
                 cause += ", as it does when a rank is killed by signal 9"
+        output = output[-_MOST_CHARACTERS:]
         if self.kind == "sim":
             return Crash(self.running_rank(), cause, output)
         # The launcher kills the others at once, so several may be gone by the first look.

@@ -53,6 +53,8 @@ class Accounts:
     unfinished_receives: Sequence[Pattern] = ()
     # With each send, how many came before it on its channel.
     unfinished_sends: Sequence[tuple[Channel, int]] = ()
+    # Of every kind, nonblocking collectives included.
+    unfinished: int = 0
     open_requests: Sequence[Pending] = ()
     # False once the rank has made a call that the accounts cannot follow.
     complete: bool = True

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 
-_KEPT_BYTES = 4096
+# Room for Python's traceback and, after it, the C one that Open MPI adds.
+_KEPT_BYTES = 65536
 
 
 class OutputPump:

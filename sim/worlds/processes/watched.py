@@ -80,6 +80,14 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
     def __bool__(self) -> bool:
         return bool(self._real)
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or bool(self._real == other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = object.__hash__
+
     def _live(self) -> Any:
         if not self._real:
             raise mpi_error("ERR_COMM", "invalid communicator: it was freed")

@@ -15,6 +15,9 @@ from shardcheck.sim.worlds.simulated.network import Network, Seat
 
 
 class SimulatedComm(PointToPoint):
+    # MPICH's, over UCX.
+    _largest_tag = 2**29 - 1
+
     def __init__(self, network: Network, seat: Seat) -> None:
         self._network, self._place, self._members = network, seat, seat.members
         self.rank, self.size = seat.rank, len(seat.members)
@@ -38,7 +41,9 @@ class SimulatedComm(PointToPoint):
         seat = self._seat._replace(context=(self._seat.context, "Bcast"))
         memory, turn = message_bytes(buf, writable=self.rank != root), self._next_turn()
         if self.rank != root:
-            self._network.receive(seat, memory, root, turn).wait()
+            sent = self._network.receive(seat, memory, root, turn).wait()
+            if sent and sent.size != memory.size:
+                raise mpi_error("ERR_COUNT", f"Bcast of {sent.size} bytes into {memory.size}")
             return
         others = [rank for rank in range(self.size) if rank != root]
         for sending in [self._network.send(seat, memory, rank, turn, False) for rank in others]:
@@ -82,6 +87,16 @@ class SimulatedComm(PointToPoint):
 
     def __bool__(self) -> bool:
         return not self._freed
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (not self and other is getattr(loaded_mpi(), "COMM_NULL", self))
+
+    __hash__ = object.__hash__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Lets `isinstance(comm, MPI.Comm)` hold. Compiled code looks at the real type."""
+        return loaded_mpi().Intracomm if loaded_mpi() else type(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or (loaded_mpi() and not hasattr(loaded_mpi().Intracomm, name)):

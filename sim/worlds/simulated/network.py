@@ -98,7 +98,9 @@ class Receive(SimulatedTransfer):
             if self.message:
                 self.buffer[:size] = self.message.read()
             self.buffer[size:] = before[size:]
-        return Envelope(self.message.seat.rank, self.message.tag, size) if self.message else None
+        if self.message is None:
+            return Envelope.of_cancelled()
+        return Envelope(self.message.seat.rank, self.message.tag, size)
 
     def cancel(self) -> None:
         if self.mailbox and not self.ready:

@@ -10,6 +10,7 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
+from shardcheck.schema.errors import Unsupported
 from shardcheck.sim.worlds.base import Abandoned, Stall, frames_from
 from shardcheck.sim.worlds.calls.request import Origin, Transfer
 
@@ -79,11 +80,19 @@ class SimulatedRank:
         self._asleep = False
         scheduler.soon(self._resume)
 
+    def require_own_thread(self) -> None:
+        if getcurrent() is not self.greenlet:
+            raise Unsupported(
+                "a simulated rank has one thread that may call MPI: use the mpi world"
+            )
+
     def block(self, transfers: Sequence[Transfer]) -> None:
+        self.require_own_thread()
         self._asleep = True
         self._pause(transfers)
 
     def poll(self, transfers: Sequence[Transfer]) -> None:
+        self.require_own_thread()
         self.scheduler.after_polling(self._resume)
         self._pause(transfers)
 
