@@ -43,7 +43,7 @@ def worst_ratio_chart(ratios: pd.DataFrame) -> str:
     handles = [
         axes.plot(
             ratios[series].clip(upper=1.15),
-            rows,
+            rows + 0.5 * ((i + 0.5) / len(ratios.columns) - 0.5),
             _MARKERS[i % len(_MARKERS)],
             color=_COLOURS[i % len(_COLOURS)],
             alpha=0.8,

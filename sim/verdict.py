@@ -152,11 +152,11 @@ class Checker:
                 also = f" (also wrong on {name_ranks(ranks[1:])})" if ranks[1:] else ""
                 yield Fault("wrong", check, f"rank {ranks[0]}: {text}{also}", tuple(ranks), notes)
         for group in groups(case.mesh, case.axes) if self.op.replicated else ():
-            first = outcome.results[group[0]].output
-            if odd := [r for r in group[1:] if not same_bits(first, outcome.results[r].output)]:
+            if odd := _odd_replicas({rank: outcome.results[rank].output for rank in group}):
+                usual = next(rank for rank in group if rank not in odd)
                 message = (
-                    f"replicas differ: {name_ranks(odd)} and rank {group[0]} are each within the "
-                    "bound, but do not agree bit for bit"
+                    f"replicas differ: all are within the bound, but the bits on {name_ranks(odd)} "
+                    f"are not those on rank {usual}"
                 )
                 yield Fault("wrong", "replicas", message, tuple(odd))
         for rank, report in sorted(outcome.results.items()):
@@ -182,6 +182,18 @@ def _compare_all(
             comparisons[rank] = compare(got, want.value, want.dtype, want.bound)
             previous = want.value, got, comparisons[rank]
     return comparisons
+
+
+def _odd_replicas(outputs: Mapping[int, Any]) -> list[int]:
+    """The ranks outside the largest set that agrees."""
+    camps: list[list[int]] = []
+    for rank, output in outputs.items():
+        camp = next((camp for camp in camps if same_bits(outputs[camp[0]], output)), None)
+        if camp is None:
+            camps.append(camp := [])
+        camp.append(rank)
+    largest = set(max(camps, key=len))
+    return [rank for rank in outputs if rank not in largest]
 
 
 def _judge_refusal(case: Case, outcome: Outcome) -> Fault | None:

@@ -120,6 +120,15 @@ def test_a_fault_past_a_chunk_edge_shrinks_to_that_edge():
     assert case.inputs[0][0].shape == (3001,)
 
 
+def test_the_odd_replica_is_blamed_and_not_the_majority():
+    def rank_0_negates_zero(comm, x, reduce):
+        result = right(comm, x, reduce)
+        return np.where(result == 0, -result, result) if comm.rank == 0 else result
+
+    record, _ = caught(rank_0_negates_zero, dtypes="float32", reduce="sum", mesh="3")
+    assert [rank.blamed for rank in record.evidence.ranks] == [True, False, False]
+
+
 def test_a_narrow_accumulator_is_caught():
     def adds_in_float16(comm, x, reduce):
         return right(comm, x.astype(np.float16), reduce).astype(x.dtype)
