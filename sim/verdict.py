@@ -192,8 +192,8 @@ def _odd_replicas(outputs: Mapping[int, Any]) -> list[int]:
         if camp is None:
             camps.append(camp := [])
         camp.append(rank)
-    largest = set(max(camps, key=len))
-    return [rank for rank in outputs if rank not in largest]
+    largest = max(camps, key=len)
+    return sorted(outputs.keys() - largest)
 
 
 def _judge_refusal(case: Case, outcome: Outcome) -> Fault | None:
