@@ -88,9 +88,9 @@ class Work(Generic[T]):
                 self._requests = []
                 self._advance()
                 continue
-            owners = [(work, i) for work in self._in_flight for i in range(len(work._requests))]
-            work, i = owners[family.Waitany([work._requests[i] for work, i in owners])]
-            del work._requests[i]
+            # A step needs all of its requests, so one of each work's stands for the rest.
+            work = self._in_flight[family.Waitany([one._requests[-1] for one in self._in_flight])]
+            work._requests.pop()
             work._advance()
 
     def _advance(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.worlds.base import Pending
@@ -14,6 +15,8 @@ from shardcheck.sim.worlds.simulated.scheduler import Scheduler, SimulatedRank
 
 # Huge in every float type but float16, where it is NaN, and in every integer type.
 POISON = 0x7E
+
+T = TypeVar("T", bound="SimulatedTransfer")
 
 
 class Seat(NamedTuple):
@@ -27,6 +30,8 @@ class Seat(NamedTuple):
 
 class SimulatedTransfer(Transfer):
     endpoint: SimulatedRank
+    # When it joined a mailbox's queues.
+    turn = 0
 
     def __init__(self, seat: Seat) -> None:
         self.seat, self.endpoint, self.origin = seat, seat.endpoint, Origin.here()
@@ -104,7 +109,7 @@ class Receive(SimulatedTransfer):
 
     def cancel(self) -> None:
         if self.mailbox and not self.ready:
-            self.mailbox.waiting.remove(self)
+            self.mailbox.waiting[self.source].remove(self)
             self.endpoint.notify(self)
 
     def release(self) -> None:
@@ -133,29 +138,35 @@ class Attendance(SimulatedTransfer):
 
 
 class Mailbox:
+    """Queues are by sender, so that a match need not look through other senders' messages."""
+
     def __init__(self) -> None:
-        self.arrived: list[Send] = []
-        self.waiting: list[Receive] = []
-        # By sender, since one sender's messages never overtake each other.
+        self.arrived: defaultdict[int, deque[Send]] = defaultdict(deque)
+        # Under None, the receives from any rank.
+        self.waiting: defaultdict[int | None, deque[Receive]] = defaultdict(deque)
+        # One sender's messages never overtake each other.
         self.under_way: defaultdict[int, deque[Send]] = defaultdict(deque)
+        self._turns = itertools.count()
 
     def deliver_from(self, source: int) -> None:
         message = self.under_way[source].popleft()
-        for receive in self.waiting[:]:
-            if receive.matches(message):
-                self.waiting.remove(receive)
-                if self._match(receive, message):
-                    return
-        self.arrived.append(message)
+        queues = self.waiting[source], self.waiting[None]
+        while receive := _earliest(queues, lambda receive: receive.matches(message)):
+            self.waiting[receive.source].remove(receive)
+            if self._match(receive, message):
+                return
+        message.turn = next(self._turns)
+        self.arrived[source].append(message)
 
     def post(self, receive: Receive) -> None:
-        for message in self.arrived:
-            if receive.matches(message):
-                if self._match(receive, message):
-                    self.arrived.remove(message)
-                return
-        receive.mailbox = self
-        self.waiting.append(receive)
+        source = receive.source
+        queues = self.arrived.values() if source is None else [self.arrived[source]]
+        if message := _earliest(queues, receive.matches):
+            if self._match(receive, message):
+                self.arrived[message.seat.rank].remove(message)
+            return
+        receive.mailbox, receive.turn = self, next(self._turns)
+        self.waiting[receive.source].append(receive)
 
     @staticmethod
     def _match(receive: Receive, message: Send) -> bool:
@@ -165,6 +176,15 @@ class Mailbox:
         if receive.buffer is not None and not message.ready:
             message.endpoint.notify(message)
         return receive.buffer is not None
+
+
+def _earliest(queues: Iterable[deque[T]], fits: Callable[[T], bool]) -> T | None:
+    earliest = None
+    for queue in queues:
+        first = next(filter(fits, queue), None) if queue else None
+        if first and (earliest is None or first.turn < earliest.turn):
+            earliest = first
+    return earliest
 
 
 class Network:
@@ -205,4 +225,5 @@ class Network:
 
     def unreceived(self) -> Iterator[Send]:
         for mailbox in self._mailboxes.values():
-            yield from mailbox.arrived
+            for queue in mailbox.arrived.values():
+                yield from queue
