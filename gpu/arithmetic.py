@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardcheck.gpu.devices import Array, Device
+from shardcheck.schema.dtypes import DType, is_inexact
 
 
 @np.errstate(all="ignore")
@@ -35,3 +36,18 @@ def conclude(device: Device, reduce: str, total: Array, terms: int) -> None:
     else:
         parts = total.view(np.float32) if total.dtype.kind == "c" else total
         xp.divide(parts, terms, out=parts)
+
+
+def identity(device: Device, reduce: str, dtype: DType) -> Array:
+    """The 0-D value that leaves any other as it is under `reduce`, which is not avg."""
+    value: float
+    if dtype.kind == "b":
+        value = reduce in ("all", "prod", "min")
+    elif reduce in ("sum", "prod"):
+        # -0.0, since 0.0 would turn a -0.0 into 0.0.
+        value = -0.0 if reduce == "sum" else 1
+    elif is_inexact(dtype):
+        value = -np.inf if reduce == "max" else np.inf
+    else:
+        value = np.iinfo(dtype).min if reduce == "max" else np.iinfo(dtype).max
+    return device.from_host(np.array(value).astype(dtype))

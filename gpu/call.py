@@ -38,6 +38,8 @@ class Call:
             raise InputError(f"{name}: the group is closed")
         self.group, self.name, self.rank, self.size = group, name, group.rank, group.size
         self.comm = group._comm
+        # The group's rank for each of this call's ranks.
+        self._members: Sequence[int] = range(group.size)
         self.scope: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.has_device = False
         self._facts: dict[str, Any] = {"the collective": name}
@@ -47,6 +49,11 @@ class Call:
     def tag(self) -> int:
         # First read in a collective's first step, so in the order of starting, on every rank.
         return int(next(self.group._collective_tags))
+
+    def restrict(self, members: Sequence[int], tag: int) -> None:
+        """Makes it a call among `members` alone, whose ranks are their places in that list."""
+        self._members, self.rank, self.size = members, members.index(self.rank), len(members)
+        self.tag = tag
 
     @property
     def peers(self) -> list[int]:
@@ -93,15 +100,15 @@ class Call:
         while distance < self.size:
             mine, theirs = bytes([troubled]) + digest, bytearray(9)
             yield [
-                self.comm.Irecv(theirs, (self.rank - distance) % self.size, tag),
-                self.comm.Isend(mine, (self.rank + distance) % self.size, tag),
+                self.comm.Irecv(theirs, self._members[self.rank - distance], tag),
+                self.comm.Isend(mine, self._members[(self.rank + distance) % self.size], tag),
             ]
             troubled = troubled or theirs != mine
             distance *= 2
         if troubled:
             problem = self._problem and [isinstance(self._problem, Unsupported), str(self._problem)]
             reports = yield from self.share({"problem": problem, "facts": self._facts})
-            raise _verdict(reports)
+            raise _verdict(dict(zip(self._members, reports, strict=True)))
 
     def share(self, value: Any) -> Steps[list[Any]]:
         """Every rank's `value`, which JSON must be able to hold."""
@@ -149,14 +156,16 @@ class Call:
         for source, array in receives:
             if array.size:
                 buffer, upload = device.incoming(array)
-                requests += [self.comm.Irecv(part, source, tag) for part in _parts(buffer)]
+                peer = self._members[source]
+                requests += [self.comm.Irecv(part, peer, tag) for part in _parts(buffer)]
                 uploads.append(upload)
         staged: dict[int, tuple[Array, HostArray]] = {}
         for dest, array in sends:
             if array.size:
                 if id(array) not in staged:
                     staged[id(array)] = array, device.outgoing(array)
-                requests += [self.comm.Isend(p, dest, tag) for p in _parts(staged[id(array)][1])]
+                peer = self._members[dest]
+                requests += [self.comm.Isend(p, peer, tag) for p in _parts(staged[id(array)][1])]
         yield requests
         for upload in uploads:
             upload()
@@ -171,19 +180,20 @@ def _parts(buffer: HostArray) -> list[HostArray]:
     return [buffer[start : start + MESSAGE_BYTES] for start in range(0, buffer.size, MESSAGE_BYTES)]
 
 
-def _verdict(reports: list[Any]) -> Exception:
-    for rank, report in enumerate(reports):
+def _verdict(reports: dict[int, Any]) -> Exception:
+    for rank, report in reports.items():
         if report["problem"]:
             unsupported, text = report["problem"]
             return Unsupported(text) if unsupported else ValueError(f"on rank {rank}: {text}")
-    for fact in reports[0]["facts"]:
-        values = [report["facts"].get(fact) for report in reports]
-        usual = Counter(values).most_common(1)[0][0]
-        for rank, value in enumerate(values):
+    for fact in next(iter(reports.values()))["facts"]:
+        values = {rank: report["facts"].get(fact) for rank, report in reports.items()}
+        usual = Counter(values.values()).most_common(1)[0][0]
+        witness = next(rank for rank, value in values.items() if value == usual)
+        for rank, value in values.items():
             if value != usual:
                 return ValueError(
                     f"ranks disagree on {fact.replace('_', ' ')}: rank {rank} has {value}, "
-                    f"rank {values.index(usual)} has {usual}" + _GLOO_PHRASES.get(fact, "")
+                    f"rank {witness} has {usual}" + _GLOO_PHRASES.get(fact, "")
                 )
     raise AssertionError("the ranks' digests differ, but their facts do not")
 

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from shardcheck.gpu.work import Work
 
 # MPI promises tags up to 32767. The lowest are for `send` and `recv`, and the next for their
-# payloads; each collective takes one of the rest, so that several can be in flight.
+# payloads; each collective takes one of the next, so that several can be in flight. Resharding
+# may involve only some ranks, so it cannot count along with them, and has the last two.
 USER_TAGS = range(8192)
 _PAYLOAD_TAGS = range(8192, 16384)
-_COLLECTIVE_TAGS = range(16384, 32768)
+_COLLECTIVE_TAGS = range(16384, 32766)
+RESHARD_CHECK_TAG, RESHARD_DATA_TAG = 32766, 32767
 
 
 class Group:

@@ -1,6 +1,7 @@
 """The seven reductions. Floats are widened first, and the result is left unrounded."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,9 +32,21 @@ def widen(x: HostArray) -> HostArray:
 def fold(xs: Sequence[HostArray], reduce: str) -> HostArray:
     require_reduction(reduce, xs[0].dtype)
     total = np.array(functools.reduce(_STEPS[reduce], map(widen, xs)))
-    if reduce == "avg":
-        # Part by part: complex division would turn an infinite part's neighbour into NaN.
-        total.real /= len(xs)
-        if total.dtype.kind == "c":
-            total.imag /= len(xs)
+    return _divided(total, len(xs)) if reduce == "avg" else total
+
+
+@np.errstate(all="ignore")
+def reduce_axes(
+    x: HostArray, reduce: str, axes: Sequence[int], keep_dim: bool = False
+) -> HostArray:
+    """The reduction along `axes` of an array that is already widened."""
+    total = np.array(_STEPS[reduce].reduce(x, tuple(axes), x.dtype, keepdims=keep_dim))
+    return _divided(total, math.prod(x.shape[a] for a in axes)) if reduce == "avg" else total
+
+
+def _divided(total: HostArray, count: int) -> HostArray:
+    # Part by part: complex division would turn an infinite part's neighbour into NaN.
+    total.real /= count
+    if total.dtype.kind == "c":
+        total.imag /= count
     return total

@@ -4,9 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardcheck import gpu, strategies
+    from shardcheck import dist, gpu, strategies
     from shardcheck.api import check, replay, run_ranks
+    from shardcheck.rule_api import check_claim, check_rule
     from shardcheck.schema.errors import Finding, InputError, Unsupported
+    from shardcheck.schema.layout import Block, Layout
     from shardcheck.schema.mesh import Mesh
     from shardcheck.schema.placements import Partial, Replicate, Shard
     from shardcheck.schema.record import Record
@@ -15,8 +17,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Block",
     "Finding",
     "InputError",
+    "Layout",
     "Mesh",
     "Partial",
     "Record",
@@ -26,6 +30,9 @@ __all__ = [
     "Subject",
     "Unsupported",
     "check",
+    "check_claim",
+    "check_rule",
+    "dist",
     "gpu",
     "replay",
     "run_ranks",
@@ -37,6 +44,8 @@ _HOMES = {
     **dict.fromkeys(("check", "replay", "run_ranks"), "api"),
     **dict.fromkeys(("Finding", "InputError", "Unsupported"), "schema.errors"),
     **dict.fromkeys(("Partial", "Replicate", "Shard"), "schema.placements"),
+    **dict.fromkeys(("Block", "Layout"), "schema.layout"),
+    **dict.fromkeys(("check_claim", "check_rule"), "rule_api"),
     "Mesh": "schema.mesh",
     "Record": "schema.record",
     "SparseTensor": "schema.sparse",

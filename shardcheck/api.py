@@ -19,11 +19,14 @@ from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.record import Evidence, Record
 from shardcheck.schema.validate import integer, seconds
-from shardcheck.sim.check import Check, space_for
+from shardcheck.sim.check import Check
+from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.diagnosis import diagnose, left_over
 from shardcheck.sim.ops import get_op
-from shardcheck.sim.ops.base import Op
+from shardcheck.sim.ops.base import OF_LAYOUTS, Op
+from shardcheck.sim.ops.tensor_op import TensorOp
 from shardcheck.sim.search import Budget
+from shardcheck.sim.space import space_for, why_empty
 from shardcheck.sim.subjects.base import Parameters, Subject, listed
 from shardcheck.sim.subjects.load import as_subject, load_subject, spec_of
 from shardcheck.sim.verdict import Checker
@@ -71,8 +74,10 @@ def check(
 
     def task() -> Record:
         most = most_ranks(world, mesh.world_size if mesh else ranks)
-        checker = Checker(declared, narrowed, open_world(world, most), resolve_device(device))
+        checker = checker_for(declared, narrowed, open_world(world, most), resolve_device(device))
         space = space_for(checker, most, mesh)
+        if reason := why_empty(declared, space):
+            raise InputError(reason)
         return _record(checker, lambda c: c.search(space, budget, lambda: None), subject, out)
 
     return _raise_unless_passed(_in_world(world, task))
@@ -95,7 +100,7 @@ def replay(
     def task() -> Record:
         saved = load_case(Path(case))
         op, place = get_op(saved.op), open_world(world, saved.mesh.world_size, echo=True)
-        checker = Checker(op, _subject(subject, op, accumulate), place, resolve_device(device))
+        checker = checker_for(op, _subject(subject, op, accumulate), place, resolve_device(device))
         return _record(checker, lambda c: c.replay(saved, limit), subject, out)
 
     return _raise_unless_passed(_in_world(world, task))
@@ -161,7 +166,7 @@ def _narrow(subject: Subject, op: Op, dtypes: Any, choices: dict[str, Any]) -> S
     arguments, options = dict(subject.arguments), dict(subject.options.get(op.name, {}))
     parameters = Parameters.of(subject.functions[op.name], op.positional)
     for name, values in choices.items():
-        if name in op.arguments:
+        if name in op.arguments or (name in OF_LAYOUTS and isinstance(op, TensorOp)):
             arguments[name] = values
         elif name in options or parameters is None or name in parameters.named:
             options[name] = listed(values, name)

@@ -71,17 +71,16 @@ def reduction_bound(
     wide, out = widen(terms), _format(terms.dtype)
     if reduce in ("max", "min"):
         return _extremum_bound(wide, reduce, out, precision)
-    accumulator = _format(DTYPES[precision.accumulate]) if precision.accumulate else out
-    rounding = _Rounding(accumulator, out, _format(wide.real.dtype).u, wide.real.dtype.type)
+    rounding = Rounding.of(terms.dtype, precision.accumulate)
     if reduce == "prod":
         return _product_bound(wide, rounding)
     n = len(terms) if count is None else count
     return _sum_bound(real_parts(wide), n, reduce == "avg", terms.dtype.kind == "c", rounding)
 
 
-class _Rounding:
+class Rounding:
     def __init__(self, accumulator: _Format, out: _Format, reference_u: Any, wide: Any) -> None:
-        self.u, self.u_out, self._reference_u = wide(accumulator.u), wide(out.u), wide(reference_u)
+        self.u, self.u_out, self.reference_u = wide(accumulator.u), wide(out.u), wide(reference_u)
         self.largest = wide(min(accumulator.largest, out.largest))
         self.largest_partial = wide(accumulator.largest)
         self.underflow = wide(max(accumulator.underflow, out.underflow))
@@ -91,9 +90,16 @@ class _Rounding:
         # Up to here, every integer is exact in the accumulator and the output.
         self.exact_up_to = 1 / max(self.u, self.u_out)
 
+    @staticmethod
+    @functools.cache
+    def of(dtype: DType, accumulate: str | None) -> Rounding:
+        wide, out = widen(np.zeros((), dtype)).real.dtype, _format(dtype)
+        accumulator = _format(DTYPES[accumulate]) if accumulate else out
+        return Rounding(accumulator, out, _format(wide).u, wide.type)
+
     def g(self, n: Any) -> Any:
         """The reference's own rounding is counted in, which matters for float64 data alone."""
-        return np.expm1(n * np.log1p(self.u + self._reference_u))
+        return np.expm1(n * np.log1p(self.u + self.reference_u))
 
     def with_output(self, error: HostArray, size: HostArray) -> Any:
         return error + self.u_out * (size + error)
@@ -110,7 +116,7 @@ def _extremum_bound(wide: HostArray, reduce: str, out: _Format, precision: Preci
     return Bound("equality of values: 0.0 and -0.0 tie, and NaN propagates", limit)
 
 
-def _sum_bound(x: HostArray, n: Any, average: bool, is_complex: bool, rounding: _Rounding) -> Bound:
+def _sum_bound(x: HostArray, n: Any, average: bool, is_complex: bool, rounding: Rounding) -> Bound:
     finite = np.where(np.isfinite(x), x, 0)
     magnitude, total = np.abs(finite).sum(axis=0), finite.sum(axis=0)
     # An average may multiply by a rounded 1/n, before or after adding: two more roundings.
@@ -134,7 +140,7 @@ def _sum_bound(x: HostArray, n: Any, average: bool, is_complex: bool, rounding: 
     return Bound(source, np.where(exact, 0, limit), may_overflow)
 
 
-def _product_bound(x: HostArray, rounding: _Rounding) -> Bound:
+def _product_bound(x: HostArray, rounding: Rounding) -> Bound:
     n, is_complex, finite = len(x), x.dtype.kind == "c", np.isfinite(x)
     sizes = np.abs(np.where(finite, x, 1))
     # A complex product is off by at most sqrt(5) u of its modulus.

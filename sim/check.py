@@ -9,53 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from shardcheck.schema.case import Case
-from shardcheck.schema.dtypes import DTYPES, REDUCTIONS
-from shardcheck.schema.errors import InputError
-from shardcheck.schema.limits import MAX_ARRAY_DIMS
-from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.record import Record
-from shardcheck.schema.validate import integers
 from shardcheck.sim.coverage import Coverage
 from shardcheck.sim.evidence import evidence_of
-from shardcheck.sim.ops.base import DEFAULT_ARGUMENTS, Space
+from shardcheck.sim.ops.base import Space
 from shardcheck.sim.search import Budget, Search
-from shardcheck.sim.strategies.cases import cases
-from shardcheck.sim.verdict import OUT_FORMS, Checker, Verdict
+from shardcheck.sim.verdict import Checker, Verdict
 
 # Entered around each case in a world where a crash would end this process too.
 Guard = Callable[[Case], AbstractContextManager[Any]]
-
-
-def space_for(checker: Checker, ranks: int, mesh: Mesh | None) -> Space:
-    """The cases that the subject says it takes."""
-    op, subject = checker.op, checker.subject
-    for name in subject.arguments.keys() - DEFAULT_ARGUMENTS.keys():
-        raise InputError(f"{name!r} cannot be narrowed; only {', '.join(DEFAULT_ARGUMENTS)} can")
-    arguments = {name: values for name, values in subject.arguments.items() if name in op.arguments}
-    for name, default in DEFAULT_ARGUMENTS.items():
-        unnamed = name in op.arguments and not checker.parameters.takes(name)
-        if unnamed and len(arguments.setdefault(name, [default])) > 1:
-            raise InputError(f"several values of {name!r} are listed, but the function takes none")
-    for reduce in arguments.get("reduce", ()):
-        if reduce not in REDUCTIONS:
-            raise InputError(f"unknown reduction {reduce!r}; choose from {', '.join(REDUCTIONS)}")
-    if "axis" in arguments:
-        most = MAX_ARRAY_DIMS
-        arguments["axis"] = integers(arguments["axis"], "axis", -most, most - 1)
-    if "root" in arguments:
-        arguments["root"] = integers(
-            arguments["root"], "root", 0, (mesh.size if mesh else ranks) - 1
-        )
-    options = dict(subject.options.get(op.name, {}))
-    if checker.takes_out:
-        options.setdefault("out", OUT_FORMS)
-    checker.require_given({*options, *(() if op.observer else op.arguments)})
-    space = Space(ranks, mesh, subject.dtypes or tuple(DTYPES), arguments, options)
-    if "reduce" in op.arguments and not any(map(space.reductions, space.dtypes)):
-        raise InputError(
-            f"no dtype of {list(space.dtypes)} has a reduction of {list(arguments['reduce'])}"
-        )
-    return space
 
 
 class Check:
@@ -72,7 +34,7 @@ class Check:
     def search(self, space: Space, budget: Budget, on_case: Callable[[], None]) -> None:
         self._seed = budget.seed
         self._search = search = Search(self._judge, budget, on_case)
-        search.run(cases(self._checker.op, space))
+        search.run(self._checker.cases(space))
         if not search.found and self._checker.subject.refuses_invalid:
             self._try_invalid_calls(space, budget)
 
@@ -120,11 +82,8 @@ class Check:
             return self._checker.judge(case, timeout)
 
     def _try_invalid_calls(self, space: Space, budget: Budget) -> None:
-        op = self._checker.op
-        for call in op.invalid_calls:
-            mesh, inputs = Mesh([len(call.inputs)]), [[operand] for operand in call.inputs]
-            if mesh.size <= space.ranks and time.monotonic() < budget.run_until:
-                case = Case(op.name, mesh, (0,), inputs, call.args, refusal=call.phrase)
+        for case in self._checker.invalid_cases():
+            if case.mesh.size <= space.ranks and time.monotonic() < budget.run_until:
                 verdict = self._judge(case, budget.timeout)
                 if verdict.fault:
                     self._decided = verdict

@@ -1,5 +1,6 @@
 """Compares one rank's output with the reference: kind, dtype, shape, values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from shardcheck.reference.reductions import widen
 from shardcheck.schema.case import arrays_in
 from shardcheck.schema.dtypes import DType, HostArray, is_inexact
+from shardcheck.schema.layout import Block
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bounds import EXACT, Bound, real_parts
 from shardcheck.sim.on_rank import Foreign
@@ -20,11 +22,13 @@ class Comparison:
     text: str = ""
     # The largest error divided by its bound, among elements that may round.
     ratio: float | None = None
+    # Of the first wrong value.
+    index: tuple[int, ...] = ()
 
 
 def compare(got: Any, expected: Any, dtype: DType, bound: Bound) -> Comparison:
-    if _kind(got) != _kind(expected):
-        return Comparison("type", f"returned {_kind(got)}, expected {_kind(expected)}")
+    if kind_of(got) != kind_of(expected):
+        return Comparison("type", f"returned {kind_of(got)}, expected {kind_of(expected)}")
     if isinstance(expected, list):
         parts = [compare(a, b, dtype, bound) for a, b in zip(got, expected, strict=True)]
         return max(parts, key=lambda part: (part.check is not None, part.ratio or 0))
@@ -33,11 +37,11 @@ def compare(got: Any, expected: Any, dtype: DType, bound: Bound) -> Comparison:
     if got.shape != expected.shape:
         return Comparison("shape", f"shape is {list(got.shape)}, expected {list(expected.shape)}")
     if not isinstance(expected, SparseTensor):
-        return _compare_values(got, expected, bound)
+        return compare_values(got, expected, bound)
     indices = compare(got.indices, expected.indices, expected.indices.dtype, EXACT)
     if indices.check:
         return Comparison("indices", f"indices are not the sorted union of all: {indices.text}")
-    return _compare_values(got.values, expected.values, bound)
+    return compare_values(got.values, expected.values, bound)
 
 
 def same_bits(a: Any, b: Any) -> bool:
@@ -48,14 +52,26 @@ def same_bits(a: Any, b: Any) -> bool:
     )
 
 
-def _kind(value: Any) -> str:
+def kind_of(value: Any) -> str:
     if isinstance(value, Foreign):
         return value.description
     if isinstance(value, list):
         return f"a list of {len(value)}"
-    if value is None:
-        return "None"
+    if value is None or isinstance(value, Block):
+        return "None" if value is None else "a Block"
     return "a SparseTensor" if isinstance(value, SparseTensor) else "an array"
+
+
+def odd_replicas(outputs: Mapping[int, Any]) -> list[int]:
+    """The ranks outside the largest set that agrees."""
+    camps: list[list[int]] = []
+    for rank, output in outputs.items():
+        camp = next((camp for camp in camps if same_bits(outputs[camp[0]], output)), None)
+        if camp is None:
+            camps.append(camp := [])
+        camp.append(rank)
+    largest = max(camps, key=len)
+    return sorted(outputs.keys() - largest)
 
 
 @np.errstate(all="ignore")
@@ -67,7 +83,7 @@ def _bits_differ(a: HostArray, b: HostArray) -> Any:
 
 
 @np.errstate(all="ignore")
-def _compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Comparison:
+def compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Comparison:
     if bound.limit is None:
         if got.dtype == expected.dtype and got.tobytes() == expected.tobytes():
             return Comparison()
@@ -84,18 +100,18 @@ def _compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Compar
     if right.all():
         return Comparison(ratio=ratio)
     first = np.unravel_index(np.argmin(right), right.shape)
-    text = _first_difference(~right, got, expected).text
+    difference = _first_difference(~right, got, expected)
+    text = difference.text
     if finite[first]:
         text += f" (error {float(error[first]):.3g}, bound {float(limit[first]):.3g})"
-    return Comparison("values", text, ratio)
+    return Comparison("values", text, ratio, difference.index)
 
 
 def _first_difference(wrong: HostArray, got: HostArray, expected: HostArray) -> Comparison:
     index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape)[: got.ndim])
     where = f"element {list(index)}" if index else "the value"
-    return Comparison(
-        "values", f"{where} is {number(got[index])}, expected {number(expected[index])}"
-    )
+    text = f"{where} is {number(got[index])}, expected {number(expected[index])}"
+    return Comparison("values", text, index=index)
 
 
 def number(value: Any) -> str:

@@ -10,6 +10,7 @@ from shardcheck.schema.case import Case, StridedArray, c_strides, tensors_in
 from shardcheck.schema.dtypes import dtype_name, is_inexact
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bounds import real_parts
+from shardcheck.sim.tensors.coverage import layout_edge_cases
 
 RATIO_BINS = 20
 
@@ -24,7 +25,7 @@ class Coverage:
         self.drawn["mesh"][str(case.mesh)] += 1
         self.drawn["dtype"].update({dtype_name(t.dtype) for t in tensors_in(case.inputs)})
         self.drawn["edge case"].update(edge_cases(case))
-        settings = {"reduce": case.args.get("reduce"), **case.options}
+        settings = {name: case.args.get(name) for name in ("reduce", "function")} | {**case.options}
         self.drawn["setting"].update(f"{k}={v}" for k, v in settings.items() if v is not None)
         if ratio is not None:
             self.worst_ratio = max(ratio, self.worst_ratio or 0)
@@ -39,6 +40,8 @@ def edge_cases(case: Case) -> set[str]:
     found = {label for label, present in _of_structure(case, arrays) if present}
     if arrays:
         found.update(label for label, present in _of_values(arrays) if present)
+    if case.layouts:
+        found.update(label for label, present in layout_edge_cases(case) if present)
     if sparse:
         found.update(label for label, present in _of_sparse(case, sparse) if present)
     return found
@@ -51,7 +54,7 @@ def _of_structure(case: Case, arrays: list[StridedArray]) -> Iterator[tuple[str,
     yield "several groups", size < case.mesh.size
     yield "sub-mesh", case.mesh.world_size > case.mesh.size
     yield "permuted ranks", list(ranks) != sorted(ranks)
-    yield "negative axis", case.args.get("axis", 0) < 0
+    yield "negative axis", (np.array(case.args.get("axis") or 0) < 0).any()
     yield "root other than 0", case.args.get("root")
     counts = np.array(case.args.get("counts", []))
     yield "uneven counts", len(np.unique(counts)) > 1

@@ -10,7 +10,7 @@ from shardcheck.schema.dtypes import DTYPES, DType
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_RESULT_BYTES
 from shardcheck.sim.bounds import Bound, Precision
-from shardcheck.sim.ops.base import Op
+from shardcheck.sim.ops.base import GroupOp
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,11 @@ class Expected:
     bound: Bound
 
 
-def expect(op: Op, case: Case, precision: Precision) -> dict[int, Expected]:
+def expect(op: GroupOp, case: Case, precision: Precision) -> dict[int, Expected]:
     """Empty for a call that must be refused. Raises InputError if the case is not one of `op`."""
-    if set(case.args) != set(op.arguments):
-        raise InputError(f"{op.name} takes the args {list(op.arguments)}, not {list(case.args)}")
+    op.require_arguments(case.args)
+    if case.layouts:
+        raise InputError(f"{op.name} is a collective, whose operands have no layouts")
     operands = dict(
         zip(case.mesh.ranks, (_operand(op, given) for given in case.inputs), strict=True)
     )
@@ -43,7 +44,7 @@ def expect(op: Op, case: Case, precision: Precision) -> dict[int, Expected]:
             continue
         if case.refusal is not None:
             raise InputError("it names a refusal, but the reference finds the call valid")
-        dtype = next(tensors_in(xs)).dtype if op.operand else DTYPES["int64"]
+        dtype = next(tensors_in(xs)).dtype if op.operands else DTYPES["int64"]
         for rank, value, bound in zip(
             group, values, op.bound(xs, precision, **case.args), strict=True
         ):
@@ -51,10 +52,10 @@ def expect(op: Op, case: Case, precision: Precision) -> dict[int, Expected]:
     return expected
 
 
-def _operand(op: Op, given: Sequence[Any]) -> Any:
-    if op.operand is None and not given:
+def _operand(op: GroupOp, given: Sequence[Any]) -> Any:
+    if not op.operands and not given:
         return None
-    if op.operand is None or len(given) != 1 or not isinstance(given[0], op.operand_type):
+    if not op.operands or len(given) != 1 or not isinstance(given[0], op.operand_type):
         wanted = "one list of tensors" if op.operand_type is list else "one array"
-        raise InputError(f"each rank of {op.name} takes {wanted if op.operand else 'no input'}")
+        raise InputError(f"each rank of {op.name} takes {wanted if op.operands else 'no input'}")
     return map_arrays(given[0], lambda array: array.values)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from shardcheck.gpu.devices import Device, device_of, get_device
-from shardcheck.schema.case import Operand, StridedArray, map_arrays, storage_span
+from shardcheck.schema.case import StridedArray, map_arrays, storage_span
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Block, Layout
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.subjects.base import Connect
@@ -30,7 +31,7 @@ class RankTask:
     group: int
     group_rank: int
     # None on a rank outside the mesh.
-    operands: Sequence[Operand] | None = None
+    operands: Sequence[Any] | None = None
     args: Mapping[str, Any] | None = None
     keywords: Mapping[str, Any] | None = None
     # The array to pass as `out`, or True to pass the first operand.
@@ -142,6 +143,8 @@ def _to_host(device: Device, value: Any, depth: int = 0) -> Any:
         parts = [_to_host(device, part, 1) for part in (value.indices, value.values)]
         foreign = [part for part in parts if isinstance(part, Foreign)]
         return foreign[0] if foreign else SparseTensor(value.shape, *parts)
+    if isinstance(getattr(value, "layout", None), Layout) and hasattr(value, "local") and depth < 2:
+        return Block(_to_host(device, value.local, 2), value.layout)
     if isinstance(value, np.generic) and device.name == "host":
         # What NumPy's arithmetic makes of 0-D arrays.
         value = np.asarray(value)

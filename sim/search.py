@@ -137,7 +137,7 @@ class Search:
                 raise _Enough
             self._known[key] = verdict if _alike(verdict, self.found) else None
         known = self._known[key]
-        if known and weight(case)[:2] <= weight(self.found.case)[:2]:
+        if known and weight(case)[:3] <= weight(self.found.case)[:3]:
             self.found = known
         return known is not None
 
@@ -164,7 +164,7 @@ def _alike(a: Verdict, b: Verdict) -> bool:
 
 def _fingerprint(case: Case) -> bytes:
     shapes = [[tensor.shape for tensor in tensors_in(operands)] for operands in case.inputs]
-    head = case.mesh, case.axes, case.args, case.options, case.schedule, shapes
+    head = case.mesh, case.axes, case.args, case.options, case.schedule, case.layouts, shapes
     digest = hashlib.sha256(repr(head).encode())
     for array in arrays_in(case.inputs):
         digest.update(repr((array.dtype, array.shape, array.strides)).encode())

@@ -1,14 +1,17 @@
 """Shrinks what Hypothesis cannot reach: a case's lengths, strides and values came from seeds."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays, tensors_in
 from shardcheck.schema.dtypes import HostArray, is_inexact
 from shardcheck.schema.sparse import SparseTensor
+from shardcheck.sim.tensors.shrinking import TENSOR_STEPS, layouts_weight
+
+T = TypeVar("T")
 
 # Single elements are tried only once a case is this small.
 _FEW_ELEMENTS = 96
@@ -16,9 +19,22 @@ _FEW_ELEMENTS = 96
 
 def simplify(case: Case, still_fails: Callable[[Case], bool]) -> Case:
     """`still_fails` must be false for a candidate that is no valid case."""
+    if case.layouts:
+        return descend(case, (*TENSOR_STEPS, _plainer_layouts), weight, still_fails)
+    steps = _shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values
+    return descend(case, steps, weight, still_fails)
+
+
+def descend(
+    case: T,
+    steps: Sequence[Callable[[T], Iterator[T]]],
+    weight: Callable[[T], tuple[int, ...]],
+    still_fails: Callable[[T], bool],
+) -> T:
+    """Takes every lighter candidate of each step that still fails, until there is none."""
     while True:
         start = case
-        for step in (_shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values):
+        for step in steps:
             tried = 0
             while True:
                 candidates = enumerate(step(case))
@@ -37,17 +53,19 @@ def weight(case: Case) -> tuple[int, ...]:
     arrays = list(arrays_in(case.inputs))
     return (
         case.mesh.size,
+        len(case.args.get("steps", ())),
         sum(array.values.size for array in arrays),
+        layouts_weight(case.layouts),
         len(arrays),
         sum(sum(array.shape) for array in arrays),
         sum(not array.is_contiguous for array in arrays),
-        sum(_oddness(array.values) for array in arrays),
+        sum(oddness(array.values) for array in arrays),
     )
 
 
 @np.errstate(all="ignore")
-def _oddness(values: HostArray) -> int:
-    marks = [values != 0, (values != 0) & (values != 1)]
+def oddness(values: HostArray) -> int:
+    marks = [values != 0, (values != 0) & (values != 1), ~np.isin(values, (0, 1, 2))]
     if is_inexact(values.dtype):
         marks += [values != _rounded(values), np.signbit(values.real)]
     return sum(int(np.count_nonzero(mark)) for mark in marks)

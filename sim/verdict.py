@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import copy
-import math
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
+from hypothesis.strategies import SearchStrategy
 
-from shardcheck.reference.mesh import groups
-from shardcheck.schema.case import Case, StridedArray
+from shardcheck.schema.case import Case
 from shardcheck.schema.errors import InputError, Unsupported
 from shardcheck.sim.bounds import Precision
-from shardcheck.sim.compare import Comparison, compare, same_bits
 from shardcheck.sim.diagnosis import Fault, diagnose, left_over
-from shardcheck.sim.expectation import Expected, expect
-from shardcheck.sim.on_rank import RankTask, filler, identical, run_rank
-from shardcheck.sim.ops.base import Op
-from shardcheck.sim.strategies.values import strides_for
+from shardcheck.sim.expectation import Expected
+from shardcheck.sim.on_rank import run_rank
+from shardcheck.sim.ops.base import GroupOp, Op, Space
 from shardcheck.sim.subjects.base import Parameters, Subject
-from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job, Outcome, World, name_ranks
+from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job, Outcome, World
 
 # Where a function that takes `out` is asked to put its result: the option "out" of a case.
 OUT_FORMS = ("new", "contiguous", "in_place", "strided", "fortran")
-_CHECK_ORDER = ("type", "dtype", "shape", "indices", "values")
 
 
 @dataclass(frozen=True)
@@ -38,9 +33,11 @@ class Verdict:
     ratio: float | None = None
     outputs: Mapping[int, Any] = field(default_factory=dict)
     expected: Mapping[int, Expected] = field(default_factory=dict)
+    # In its place, for an op on distributed tensors: the whole outputs.
+    wholes: Sequence[Expected] = ()
 
 
-class Checker:
+class Checker(ABC):
     """Judges cases of one op, for one subject, in one world and on one device."""
 
     def __init__(self, op: Op, subject: Subject, world: World, device: str) -> None:
@@ -51,11 +48,12 @@ class Checker:
             raise InputError(f"the subject's function must be callable as {op.signature}")
         self.parameters = parameters
         self.precision = Precision(subject.accumulate, flushes_subnormals=device == "cuda")
-        self._program = partial(run_rank, function, subject.connect, op.observer)
+        observer = op.observer if isinstance(op, GroupOp) else None
+        self._program = partial(run_rank, function, subject.connect, observer)
 
     @property
     def takes_out(self) -> bool:
-        return "out" in self.parameters.named and self.op.operand == "x"
+        return False
 
     def require_given(self, names: set[str]) -> None:
         if missing := self.parameters.required - names - {"out"}:
@@ -65,46 +63,41 @@ class Checker:
             )
 
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
-        expected = expect(self.op, case, self.precision)
+        expected = self._expect(case)
         try:
             outcome = self.world.run(self._job(case, expected), timeout)
         except Unsupported as error:
             return Verdict(case, Fault("unsupported", "missing", str(error)))
-        reports = {rank: report for rank, report in outcome.results.items() if report}
-        outputs = {rank: report.output for rank, report in reports.items()}
         if case.refusal is not None:
-            return Verdict(case, _judge_refusal(case, outcome), outputs=outputs)
+            return Verdict(case, _judge_refusal(case, outcome), outputs=outputs_of(outcome))
         if fault := diagnose(outcome):
-            return Verdict(case, fault, outputs=outputs, expected=expected)
-        comparisons = _compare_all(outputs, expected)
-        ratios = [one.ratio for one in comparisons.values() if one.ratio is not None]
-        fault = next(self._faults(case, outcome, comparisons, expected), None)
-        return Verdict(case, fault, max(ratios, default=None), outputs, expected)
+            return Verdict(case, fault, outputs=outputs_of(outcome), expected=self._shown(expected))
+        return self._conclude(case, outcome, expected)
 
-    def _job(self, case: Case, expected: Mapping[int, Expected]) -> Job:
-        members, keywords = groups(case.mesh, case.axes), self._keywords(case)
-        inputs = dict(zip(case.mesh.ranks, case.inputs, strict=True))
-        task = partial(RankTask, self.device, case.mesh, case.axes)
-        tasks = {
-            rank: task(
-                number,
-                place,
-                inputs[rank],
-                case.args,
-                # A rank may change its own lists, as it could in a process of its own.
-                copy.deepcopy(keywords),
-                self._out(case, inputs[rank], expected.get(rank)),
-            )
-            for number, group in enumerate(members)
-            for place, rank in enumerate(group)
-        }
-        if self.subject.connect:
-            members = [list(range(case.mesh.world_size))]
-            tasks = {rank: tasks.get(rank) or task(case.mesh.size, rank) for rank in members[0]}
-        return Job(self._program, members, tasks, case.schedule, self.device)
+    @abstractmethod
+    def cases(self, space: Space) -> SearchStrategy[Case]: ...
 
-    def _keywords(self, case: Case) -> dict[str, Any]:
-        args = {} if self.op.observer else case.args
+    @abstractmethod
+    def invalid_cases(self) -> Iterator[Case]:
+        """The calls that every rank must refuse."""
+
+    @abstractmethod
+    def _expect(self, case: Case) -> Any:
+        """What the reference says. Raises InputError if the case is not one of the op."""
+
+    @abstractmethod
+    def _job(self, case: Case, expected: Any) -> Job: ...
+
+    @abstractmethod
+    def _conclude(self, case: Case, outcome: Outcome, expected: Any) -> Verdict:
+        """Of a run in which every rank returned."""
+
+    def _shown(self, expected: Any) -> Mapping[int, Expected]:
+        """What can be said of each rank's result when the run did not end."""
+        return {}
+
+    def _keywords(self, case: Case, given: Mapping[str, Any]) -> dict[str, Any]:
+        args = {name: given[name] for name in self.op.keywords}
         keywords = {name: value for name, value in args.items() if self.parameters.takes(name)}
         declared = self.subject.options.get(self.op.name, {})
         for name, value in case.options.items():
@@ -117,83 +110,18 @@ class Checker:
         self.require_given(set(keywords))
         return keywords
 
-    def _out(self, case: Case, operands: Any, expected: Expected | None) -> StridedArray | bool:
-        form = case.options.get("out", "new")
-        if (
-            not self.takes_out
-            or form not in OUT_FORMS[1:]
-            or not expected
-            or expected.value is None
-        ):
-            return False
-        shape = expected.value.shape
-        if form == "in_place" and shape == operands[0].shape:
-            return True
-        layout = "contiguous" if form == "in_place" else form
-        values = filler(math.prod(shape), expected.dtype, start=17).reshape(shape)
-        return StridedArray(values, strides_for(layout, shape, np.random.default_rng(0)))
 
-    def _faults(
-        self,
-        case: Case,
-        outcome: Outcome,
-        comparisons: Mapping[int, Comparison],
-        expected: Mapping[int, Expected],
-    ) -> Iterator[Fault]:
-        """What is wrong with a run in which every rank returned, the gravest first."""
-        for check in _CHECK_ORDER:
-            if ranks := sorted(rank for rank, one in comparisons.items() if one.check == check):
-                text = comparisons[ranks[0]].text
-                notes: tuple[str, ...] = ()
-                if self.op.observer:
-                    text = f"{outcome.results[ranks[0]].output} others left before it had entered"
-                elif check == "values":
-                    notes = (f"bound: {expected[ranks[0]].bound.source}",)
-                also = f" (also wrong on {name_ranks(ranks[1:])})" if ranks[1:] else ""
-                yield Fault("wrong", check, f"rank {ranks[0]}: {text}{also}", tuple(ranks), notes)
-        for group in groups(case.mesh, case.axes) if self.op.replicated else ():
-            if odd := _odd_replicas({rank: outcome.results[rank].output for rank in group}):
-                usual = next(rank for rank in group if rank not in odd)
-                message = (
-                    f"replicas differ: all are within the bound, but the bits on {name_ranks(odd)} "
-                    f"are not those on rank {usual}"
-                )
-                yield Fault("wrong", "replicas", message, tuple(odd))
-        for rank, report in sorted(outcome.results.items()):
-            if report and report.damage:
-                yield Fault("wrong", report.damage[0], f"rank {rank}: {report.damage[1]}", (rank,))
-        if fault := left_over(outcome):
-            yield fault
+def outputs_of(outcome: Outcome) -> dict[int, Any]:
+    return {rank: report.output for rank, report in outcome.results.items() if report}
 
 
-def _compare_all(
-    outputs: Mapping[int, Any], expected: Mapping[int, Expected]
-) -> dict[int, Comparison]:
-    comparisons: dict[int, Comparison] = {}
-    previous: tuple[Any, Any, Comparison] | None = None
-    for rank, want in expected.items():
-        got = outputs[rank]
-        if want.value is None:
-            continue
-        if previous and previous[0] is want.value and identical(previous[1], got):
-            # Replicas mostly are, and comparing them again would be most of a check's time.
-            comparisons[rank] = previous[2]
-        else:
-            comparisons[rank] = compare(got, want.value, want.dtype, want.bound)
-            previous = want.value, got, comparisons[rank]
-    return comparisons
-
-
-def _odd_replicas(outputs: Mapping[int, Any]) -> list[int]:
-    """The ranks outside the largest set that agrees."""
-    camps: list[list[int]] = []
-    for rank, output in outputs.items():
-        camp = next((camp for camp in camps if same_bits(outputs[camp[0]], output)), None)
-        if camp is None:
-            camps.append(camp := [])
-        camp.append(rank)
-    largest = max(camps, key=len)
-    return sorted(outputs.keys() - largest)
+def side_effects(outcome: Outcome) -> Iterator[Fault]:
+    """Memory that was written, and messages or requests that were left."""
+    for rank, report in sorted(outcome.results.items()):
+        if report and report.damage:
+            yield Fault("wrong", report.damage[0], f"rank {rank}: {report.damage[1]}", (rank,))
+    if fault := left_over(outcome):
+        yield fault
 
 
 def _judge_refusal(case: Case, outcome: Outcome) -> Fault | None:

@@ -14,9 +14,9 @@ from shardcheck.reference.sparse import sparse_all_reduce
 from shardcheck.schema.case import Case, StridedArray, map_arrays
 from shardcheck.schema.dtypes import DTYPES, dtype_name
 from shardcheck.schema.json_input import decode_text, parse_json
+from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.ops import OPS
 from shardcheck.sim.subjects.builtin import BUILTIN
-from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.choose import WORLDS, open_world
 
 _PHRASES = (
@@ -35,7 +35,7 @@ _MOST_NESTING = 80
 
 def check_sparse_allreduce(file: Path) -> Iterator[tuple[str, dict[str, str | None]]]:
     op, device = OPS["sparse_all_reduce"], resolve_device("auto")
-    checkers = [Checker(op, BUILTIN, open_world(world, 1), device) for world in WORLDS]
+    checkers = [checker_for(op, BUILTIN, open_world(world, 1), device) for world in WORLDS]
     missing = set()
     for name, inputs, reduce, recorded in _read(file):
         try:

@@ -48,7 +48,9 @@ def run(
     seed: Annotated[int, Option(metavar="S", help="Decides the cases and schedules.")] = 0,
     only: Annotated[
         list[str] | None,
-        Option(metavar="NAME=A,B", help="Narrows dtype, reduce, root or axis. May be repeated."),
+        Option(
+            metavar="NAME=A,B", help="Narrows dtype, or an argument such as reduce. Repeatable."
+        ),
     ] = None,
     accumulate: Accumulate = None,
     timeout: Timeout = None,

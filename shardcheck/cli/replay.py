@@ -10,11 +10,9 @@ from shardcheck.gpu.devices import resolve_device
 from shardcheck.schema.case import Case
 from shardcheck.schema.case_file import load_case
 from shardcheck.schema.errors import InputError
-from shardcheck.sim.bounds import Precision
 from shardcheck.sim.check import Check
-from shardcheck.sim.expectation import expect
-from shardcheck.sim.ops import OPS, get_op
-from shardcheck.sim.verdict import Checker
+from shardcheck.sim.checkers import checker_for, require_valid
+from shardcheck.sim.ops import OPS
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT
 from shardcheck.sim.worlds.choose import open_world
 
@@ -32,7 +30,9 @@ def replay_cases(paths: Sequence[Path], settings: Settings) -> int:
     cases = [case for case in cases if case.op not in lacking]
     checks = [
         (
-            Checker(OPS[case.op], subject, open_world(name, 1, supervised=True, echo=True), device),
+            checker_for(
+                OPS[case.op], subject, open_world(name, 1, supervised=True, echo=True), device
+            ),
             case,
         )
         for name in settings.worlds
@@ -58,7 +58,7 @@ def _case_files(path: Path) -> list[Path]:
 def _valid_case(file: Path) -> Case:
     case = load_case(file)
     try:
-        expect(get_op(case.op), case, Precision())
+        require_valid(case)
     except InputError as error:
         raise InputError(f"invalid case file {file}: {error}") from None
     return case

@@ -21,9 +21,12 @@ from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.validate import integer, seconds
-from shardcheck.sim.check import Check, space_for
+from shardcheck.sim.check import Check
+from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.ops import OPS, match_ops
+from shardcheck.sim.ops.base import Space
 from shardcheck.sim.search import Budget
+from shardcheck.sim.space import space_for, why_empty
 from shardcheck.sim.subjects.base import Subject
 from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT
@@ -32,6 +35,7 @@ from shardcheck.sim.worlds.choose import most_ranks, open_world
 _DEFAULT_EXAMPLES = 100
 # Under load, a shorter deadline gives false hangs.
 _SHORTEST_TIMEOUT = 5.0
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,9 @@ def run_checks(globs: Sequence[str], settings: Settings, plan: Plan) -> int:
     for name in settings.worlds:
         most = most_ranks(name, mesh.size if mesh else ranks)
         world = open_world(name, most, supervised=True)
-        checkers = [Checker(op, subject, world, device) for op in ops]
+        checkers = [checker_for(op, subject, world, device) for op in ops]
         checks += [(checker, space_for(checker, most, mesh)) for checker in checkers]
+    checks = _with_cases(checks)
 
     # Hypothesis would otherwise leave its caches in the current folder.
     set_hypothesis_home_dir(cache_folder() / "hypothesis")
@@ -76,6 +81,16 @@ def run_checks(globs: Sequence[str], settings: Settings, plan: Plan) -> int:
             checker, partial(Check.search, space=space, budget=mine, on_case=session.count_case)
         )
     return session.finish()
+
+
+def _with_cases(checks: list[tuple[Checker, Space]]) -> list[tuple[Checker, Space]]:
+    """Leaves out the ops that take none of the dtypes, which is an error only if all do."""
+    reasons = [why_empty(checker.op, space) for checker, space in checks]
+    if all(reasons):
+        raise InputError(reasons[0])
+    for reason in dict.fromkeys(filter(None, reasons)):
+        warn(f"{reason}; it is left out")
+    return [check for check, reason in zip(checks, reasons, strict=True) if not reason]
 
 
 def _budget(settings: Settings, plan: Plan) -> Budget:
@@ -96,7 +111,7 @@ def _narrow(subject: Subject, only: Sequence[str]) -> Subject:
         if not values:
             raise InputError(f"--only takes NAME=A,B, such as dtype=float32,int32, not {flag!r}")
         lists.setdefault(name, []).extend(
-            int(value) if value.removeprefix("-").isdecimal() else value
+            int(value) if value.removeprefix("-").isdecimal() else _WORDS.get(value.lower(), value)
             for value in values.split(",")
         )
     dtypes = lists.pop("dtype", subject.dtypes)

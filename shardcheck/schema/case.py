@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from shardcheck.schema.dtypes import DType, HostArray
 from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Block, Layout
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.sparse import SparseTensor
 
@@ -78,6 +79,8 @@ def map_arrays(operand: Any, convert: Callable[[Any], Any]) -> Any:
         return [map_arrays(item, convert) for item in operand]
     if isinstance(operand, SparseTensor):
         return SparseTensor(operand.shape, convert(operand.indices), convert(operand.values))
+    if isinstance(operand, Block):
+        return Block(convert(operand.local), operand.layout)
     return convert(operand)
 
 
@@ -113,6 +116,8 @@ class Case:
     schedule: int = 0
     # For an invalid call: the phrase of the ValueError that every rank must raise.
     refusal: str | None = None
+    # For an op on distributed tensors: each operand's layout. `inputs` then holds the blocks.
+    layouts: Sequence[Layout] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "axes", self.mesh.axis_indices(self.axes))

@@ -18,7 +18,12 @@ from shardcheck.schema.case import (
 from shardcheck.schema.dtypes import DTYPES, dtype_name
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.json_input import decode_text, json_object, of_type, parse_json
-from shardcheck.schema.mesh import Mesh
+from shardcheck.schema.layout_json import (
+    layout_from_json,
+    layout_to_json,
+    mesh_from_json,
+    mesh_to_json,
+)
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.schema.validate import integer, integers
 
@@ -26,19 +31,18 @@ CASE_FORMAT = 1
 
 
 def case_to_text(case: Case) -> str:
-    mesh: dict[str, Any] = {"shape": case.mesh.shape, "ranks": case.mesh.ranks}
-    if case.mesh.names:
-        mesh["names"] = case.mesh.names
-    head = {
+    head: dict[str, Any] = {
         "format": CASE_FORMAT,
         "op": case.op,
-        "mesh": mesh,
+        "mesh": mesh_to_json(case.mesh),
         "axes": case.axes,
         "args": dict(case.args),
         "options": dict(case.options),
         "schedule": case.schedule,
         "refusal": case.refusal,
     }
+    if case.layouts:
+        head["layouts"] = [layout_to_json(layout, case.mesh) for layout in case.layouts]
     # One line per field and per rank, so that a case reads and diffs well.
     fields = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
     ranks = ",\n".join(f"    {json.dumps(_encode(list(operands)))}" for operands in case.inputs)
@@ -84,11 +88,10 @@ def case_from_text(text: str) -> Case:
         document,
         "the case",
         required=("format", "op", "mesh", "inputs"),
-        optional=("axes", "args", "options", "schedule", "refusal"),
+        optional=("axes", "args", "options", "schedule", "refusal", "layouts"),
     )
-    layout = json_object(document["mesh"], "mesh", ("shape",), ("ranks", "names"))
-    names = of_type(layout.get("names", []), list, "mesh names")
-    mesh = Mesh(layout["shape"], layout.get("ranks"), names)
+    mesh = mesh_from_json(document["mesh"])
+    layouts = of_type(document.get("layouts", []), list, "layouts")
     refusal = document.get("refusal")
     reader = _OperandReader()
     return Case(
@@ -103,6 +106,7 @@ def case_from_text(text: str) -> Case:
         options=of_type(document.get("options", {}), dict, "options"),
         schedule=integer(document.get("schedule", 0), "schedule", 0, 2**64 - 1),
         refusal=None if refusal is None else of_type(refusal, str, "refusal"),
+        layouts=[layout_from_json(layout, mesh) for layout in layouts],
     )
 
 

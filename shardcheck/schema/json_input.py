@@ -12,7 +12,12 @@ from shardcheck.schema.limits import MAX_NESTING
 
 # An unclosed string runs to the end of the text, which keeps the scan linear.
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
+_JSON_NAMES: dict[type, str] = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    bool: "true or false",
+}
 _DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 

@@ -7,10 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_MESH_AXES, MAX_RANKS
-from shardcheck.schema.validate import axis_index, integers
+from shardcheck.schema.validate import axis_index, integer, integers
 
 
 @dataclass(frozen=True, init=False)
@@ -55,6 +58,23 @@ class Mesh:
             raise InputError(f"invalid mesh {text!r}: write its sides like 8, 2x4 or 2x2x2")
         return cls([int(side) for side in text.lower().split("x")])
 
+    @classmethod
+    def from_ranks(cls, ranks: Any, names: Iterable[str] | None = None) -> Mesh:
+        """The mesh of nested lists or an array of ranks, such as [[0, 1], [2, 3]]."""
+        try:
+            grid = np.array(ranks)
+        except ValueError:
+            raise InputError("the rows of a mesh must have equal lengths") from None
+        return cls(grid.shape, grid.reshape(-1).tolist(), names)
+
+    def sub_mesh(self, axis: int | str, index: int) -> Mesh:
+        """The ranks at `index` along `axis`, which stays, with size 1."""
+        (along,) = self.axis_indices([axis])
+        side = self.shape[along]
+        index = integer(index, "sub-mesh index", -side, side - 1)
+        part = np.reshape(self.ranks, self.shape).take([index], axis=along)
+        return Mesh.from_ranks(part, self.names)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -85,6 +105,13 @@ class Mesh:
         if len(set(indices)) != len(indices):
             raise InputError(f"a mesh axis is used twice in {listed}")
         return indices
+
+    def describe(self) -> str:
+        """Its sides, and its ranks unless they count up from 0."""
+        if self.ranks == tuple(range(self.size)):
+            return f"mesh {self}"
+        ids = ", ".join(map(str, self.ranks[:16])) + ", ..." * (self.size > 16)
+        return f"mesh {self} of ranks [{ids}]"
 
     def __str__(self) -> str:
         return "x".join(map(str, self.shape))

@@ -105,7 +105,7 @@ class Record:
 
     def verdict_line(self) -> str:
         where = f"[{self.subject}, {self.world}, {self.device}]"
-        line = f"{self.status.upper():<11} {self.op:<18} {where}"
+        line = f"{self.status.upper():<11} {self.op:<22} {where}"
         if self.cases:
             line += f" {self.cases} case{'s' * (self.cases != 1)} in {self.seconds:.1f} s"
         if self.declined:

@@ -35,3 +35,12 @@ def seconds(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
         raise InputError(f"{name} must be a number of seconds above 0, not {reprlib.repr(value)}")
     return float(value)
+
+
+def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
+    """The axes of a reduction, in order: one or a list. None and an empty list mean all."""
+    listed = [] if axis is None else axis if isinstance(axis, list | tuple | range) else [axis]
+    axes = sorted(axis_index(one, ndim) for one in listed)
+    if len(set(axes)) != len(axes):
+        raise InputError(f"an axis is listed twice in {list(listed)}")
+    return tuple(axes or range(ndim))

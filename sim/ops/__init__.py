@@ -4,18 +4,28 @@ import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from shardcheck.reference.tensors import BINARY, UNARY
 from shardcheck.schema.errors import InputError
 from shardcheck.sim.ops.base import Op
+from shardcheck.sim.ops.chain import CHAIN
+from shardcheck.sim.ops.computing import COMPUTING_OPS
 from shardcheck.sim.ops.dense import DENSE_OPS
+from shardcheck.sim.ops.gradients import GRADIENT_OPS
+from shardcheck.sim.ops.moe import MOE_OPS
+from shardcheck.sim.ops.moving import MOVING_OPS
 from shardcheck.sim.ops.sparse import SPARSE_ALL_REDUCE
 
-OPS = {op.name: op for op in (*DENSE_OPS, SPARSE_ALL_REDUCE)}
+_COLLECTIVES = (*DENSE_OPS, SPARSE_ALL_REDUCE)
+_ON_TENSORS = (*MOVING_OPS, *COMPUTING_OPS, *GRADIENT_OPS, *MOE_OPS, CHAIN)
+OPS: dict[str, Op] = {op.name: op for op in (*_COLLECTIVES, *_ON_TENSORS)}
 
 
 def get_op(name: str) -> Op:
     if not isinstance(name, str) or name not in OPS:
         close = difflib.get_close_matches(str(name), OPS, n=1)
         hint = f"did you mean {close[0]}?" if close else "`shardcheck list` shows the ops"
+        if str(name) in UNARY | BINARY:
+            hint = f"it is the op elementwise, with function={name}"
         raise InputError(f"unknown op {str(name)[:60]!r}; {hint}")
     return OPS[name]
 

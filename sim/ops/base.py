@@ -10,12 +10,16 @@ from hypothesis import strategies as st
 
 from shardcheck.schema.case import Operand, StridedArray
 from shardcheck.schema.dtypes import DTYPES, REDUCTIONS, reductions_for
+from shardcheck.schema.errors import InputError
 from shardcheck.schema.mesh import Mesh
 from shardcheck.sim.bounds import EXACT, Bound, Precision
 from shardcheck.sim.on_rank import Observer
 from shardcheck.sim.strategies.choices import pick
 
-# The arguments that a subject may narrow, and their values where it does not take them.
+# The arguments that a subject may narrow, and what it may narrow of its operands' layouts.
+NARROWABLE = ("reduce", "root", "axis", "function", "keep_dim", "trans_x", "trans_y")
+OF_LAYOUTS = ("split", "partial")
+# A collective's arguments, where its function does not take them.
 DEFAULT_ARGUMENTS = {"reduce": "sum", "root": 0, "axis": 0}
 
 
@@ -27,6 +31,8 @@ class Space:
     dtypes: Sequence[str] = tuple(DTYPES)
     arguments: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # False for a subject that is handed a ready communicator, and so has one mesh of all its ranks.
+    forms_groups: bool = True
 
     def reductions(self, dtype: str) -> list[str]:
         allowed = self.arguments.get("reduce", REDUCTIONS)
@@ -63,13 +69,44 @@ def no_rounding(xs: Sequence[Any], precision: Precision, **args: Any) -> list[Bo
     return [EXACT] * len(xs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Op:
     name: str
     summary: str
-    # What a per-rank function is given after `comm`: its operand, if any, then by keyword.
-    operand: str | None
+    # What a per-rank function is given after `comm`: its operands, then by keyword.
+    operands: tuple[str, ...]
     arguments: tuple[str, ...]
+    # The arguments that a function may leave out, and the values that they then keep.
+    defaults: Mapping[str, Any]
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The arguments that the function is told."""
+        return self.arguments
+
+    @property
+    def positional(self) -> int:
+        """How many arguments a per-rank function is given by position."""
+        return 1 + len(self.operands)
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(['comm', *self.operands, *self.keywords])})"
+
+    def dtypes_in(self, space: Space) -> list[str]:
+        """Those for which the space holds a valid call."""
+        return [d for d in space.dtypes if "reduce" not in self.arguments or space.reductions(d)]
+
+    def require_arguments(self, args: Mapping[str, Any]) -> None:
+        if set(args) != set(self.arguments):
+            raise InputError(f"{self.name} takes the args {list(self.arguments)}, not {list(args)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupOp(Op):
+    """A collective: it runs in each group of a mesh, and each rank has a result of its own."""
+
+    defaults: Mapping[str, Any] = field(default_factory=lambda: DEFAULT_ARGUMENTS)
     # Each of these takes one group: the operands by rank, and the arguments by keyword.
     reference: Callable[..., Sequence[Any]]
     cost: Callable[[Sequence[Any]], Cost]
@@ -82,11 +119,5 @@ class Op:
     observer: Observer | None = None
 
     @property
-    def positional(self) -> int:
-        """How many arguments a per-rank function is given by position."""
-        return 2 if self.operand else 1
-
-    @property
-    def signature(self) -> str:
-        given = [] if self.observer else [self.operand, *self.arguments]
-        return f"{self.name}({', '.join(map(str, ['comm', *given]))})"
+    def keywords(self) -> tuple[str, ...]:
+        return () if self.observer else self.arguments

@@ -14,7 +14,7 @@ from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.validate import integer
 from shardcheck.sim.bounds import Bound, Precision, reduction_bound
 from shardcheck.sim.observers import count_early_leavers
-from shardcheck.sim.ops.base import DEFAULT_ARGUMENTS, Cost, Drawn, InvalidCall, Op, Space
+from shardcheck.sim.ops.base import DEFAULT_ARGUMENTS, Cost, Drawn, GroupOp, InvalidCall, Space
 from shardcheck.sim.strategies.choices import draw_rng, pick
 from shardcheck.sim.strategies.tensors import draw_shape, draw_source
 
@@ -137,12 +137,12 @@ def _invalid_calls(names: Sequence[str], lengths: Lengths) -> list[InvalidCall]:
     return calls
 
 
-def _op(name: str, summary: str, arguments: str, lengths: Lengths = _same, **more: Any) -> Op:
+def _op(name: str, summary: str, arguments: str, lengths: Lengths = _same, **more: Any) -> GroupOp:
     names = tuple(arguments.split())
-    return Op(
-        name,
-        summary,
-        operand="x",
+    return GroupOp(
+        name=name,
+        summary=summary,
+        operands=("x",),
         arguments=names,
         reference=getattr(reference, name),
         cost=partial(_cost, names, name.startswith("all_gather")),
@@ -197,10 +197,10 @@ DENSE_OPS = (
     _op("all_to_all", "equal parts, from each rank to each", "axis", _divisible),
     _op("all_to_all_v", "counts[i][j] slices from rank i to j", "counts axis", _count_matrix),
     _op("send_recv", "x goes from rank r to destinations[r]", "destinations"),
-    Op(
-        "barrier",
-        "no rank leaves before all have entered",
-        operand=None,
+    GroupOp(
+        name="barrier",
+        summary="no rank leaves before all have entered",
+        operands=(),
         arguments=("late_rank",),
         reference=_barrier_reference,
         cost=lambda ranks: Cost(0, 0),

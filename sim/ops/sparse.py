@@ -10,7 +10,7 @@ from shardcheck.reference.sparse import sparse_all_reduce, terms_by_index
 from shardcheck.schema.case import StridedArray, arrays_in, tensors_in
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bounds import Bound, Precision, reduction_bound
-from shardcheck.sim.ops.base import Cost, Drawn, InvalidCall, Op, Space
+from shardcheck.sim.ops.base import Cost, Drawn, GroupOp, InvalidCall, Space
 from shardcheck.sim.strategies.choices import draw_rng, pick
 from shardcheck.sim.strategies.tensors import SparseSource
 
@@ -52,10 +52,10 @@ def _refusal(phrase: str, bad: list[Any], good: Any = None, reduce: str = "sum")
     return InvalidCall(phrase, [[good or _one()], bad], {"reduce": reduce})
 
 
-SPARSE_ALL_REDUCE = Op(
-    "sparse_all_reduce",
-    "the coalesced sum of COO tensors, once per input",
-    operand="tensors",
+SPARSE_ALL_REDUCE = GroupOp(
+    name="sparse_all_reduce",
+    summary="the coalesced sum of COO tensors, once per input",
+    operands=("tensors",),
     operand_type=list,
     arguments=("reduce",),
     reference=sparse_all_reduce,

@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from shardcheck.reference.mesh import groups
 from shardcheck.schema.case import Case
-from shardcheck.sim.ops.base import Op, Space
+from shardcheck.sim.ops.base import GroupOp, Space
 from shardcheck.sim.strategies.choices import draw_seed, pick
 from shardcheck.sim.strategies.meshes import draw_group_axes, draw_mesh
 
 
 @st.composite
-def cases(draw: st.DrawFn, op: Op, space: Space) -> Case:
+def cases(draw: st.DrawFn, op: GroupOp, space: Space) -> Case:
     smallest = min(space.arguments.get("root", [0])) + 1
     mesh = space.mesh or draw_mesh(draw, space.ranks, smallest)
     axes = draw_group_axes(draw, mesh, smallest)

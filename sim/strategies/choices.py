@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 T = TypeVar("T")
 
 # More than any case has draws.
-_labels = itertools.cycle(range(1, 65))
+_labels = itertools.cycle(range(1, 129))
 
 
 class _Below(st.SearchStrategy[int]):
@@ -38,6 +38,12 @@ _below = functools.lru_cache(maxsize=8192)(_Below)
 def pick(draw: st.DrawFn, choices: Sequence[T]) -> T:
     """One of `choices`, shrinking towards the first. Repeat a choice to make it likelier."""
     return choices[draw(_below(len(choices), next(_labels)))]
+
+
+class Pick(Protocol):
+    """`pick` with its draw bound, or a stand-in for it."""
+
+    def __call__(self, choices: Sequence[T], /) -> T: ...
 
 
 def draw_seed(draw: st.DrawFn) -> int:

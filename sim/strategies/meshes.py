@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 from hypothesis import strategies as st
 
 from shardcheck.schema.dtypes import REDUCTIONS
@@ -10,7 +11,7 @@ from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.placements import Partial, Placement, Replicate, Shard
 from shardcheck.schema.validate import integer
-from shardcheck.sim.strategies.choices import draw_rng, pick
+from shardcheck.sim.strategies.choices import Pick, draw_rng, pick
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,15 +25,17 @@ def _shapes(size: int, ndim: int) -> list[tuple[int, ...]]:
 
 
 def draw_mesh(draw: st.DrawFn, max_ranks: int, min_ranks: int = 1) -> Mesh:
+    return pick_mesh(functools.partial(pick, draw), max_ranks, min_ranks)
+
+
+def pick_mesh(pick: Pick, max_ranks: int, min_ranks: int = 1) -> Mesh:
     # Two draws and the larger, since most faults need several ranks.
     sizes = range(min_ranks, max_ranks + 1)
-    size = max(pick(draw, sizes), pick(draw, sizes))
-    size = min_ranks if pick(draw, range(16)) == 15 else size
-    shape = pick(draw, _shapes(size, pick(draw, (1, 1, 2, 2, 3))))
-    order, rng = (
-        pick(draw, ("plain", "plain", "plain", "reversed", "subset", "any")),
-        draw_rng(draw),
-    )
+    size = max(pick(sizes), pick(sizes))
+    size = min_ranks if pick(range(16)) == 15 else size
+    shape = pick(_shapes(size, pick((1, 1, 2, 2, 3))))
+    order = pick(("plain", "plain", "plain", "reversed", "subset", "any"))
+    rng = np.random.default_rng(pick(range(2**32)))
     if order in ("plain", "reversed"):
         return Mesh(shape, range(size)[:: 1 if order == "plain" else -1])
     ranks = rng.choice(max_ranks, size, replace=False).tolist()

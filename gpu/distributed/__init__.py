@@ -1,0 +1,1 @@
+"""Distributed tensors. `shardcheck.dist` is their public face."""

@@ -1,0 +1,120 @@
+"""Running an op: choose the mesh, infer the layouts, reshard the inputs, compute locally."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from shardcheck.gpu.devices import Array, Device, device_of
+from shardcheck.gpu.distributed.boxes import block_shape, coordinates
+from shardcheck.gpu.distributed.creation import replicated
+from shardcheck.gpu.distributed.labels import Inferred
+from shardcheck.gpu.distributed.registry import Rule, get_rule, is_builtin
+from shardcheck.gpu.distributed.tensor import DistTensor, require_fit
+from shardcheck.schema.dtypes import DType, dtype_name, is_inexact
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Layout
+from shardcheck.schema.mesh import Mesh
+
+_MOST_REMEMBERED = 4096
+_inferred: dict[tuple[Any, ...], Inferred] = {}
+
+
+def run(rule: str | Rule, *inputs: Any, **args: Any) -> list[DistTensor]:
+    """The outputs of a rule's op. Arrays and numbers among the inputs count as replicated."""
+    rule = get_rule(rule)
+    tensors, mesh = as_tensors(rule.name, inputs), mesh_of(rule.name, inputs)
+    group, device = tensors[0].group, device_of(tensors[0].local)
+    # An exempt input from another mesh has no say in the splits, and goes straight to its layout.
+    layouts = [x.layout if x.mesh == mesh else Layout(mesh, x.shape) for x in tensors]
+    wanted, outputs = _infer(rule, layouts, args)
+    dtype = tensors[0].dtype if rule.dtype is None else np.dtype(rule.dtype)
+    for layout in outputs:
+        require_fit(group, layout, dtype)
+    # One tensor given twice, as in x * x, is resharded once.
+    needs = list(zip(tensors, wanted, strict=True))
+    ready = {need: need[0].reshard(need[1]).local for need in dict.fromkeys(needs)}
+    shapes = [block_shape(layout, group.rank) for layout in outputs]
+    if group.rank in coordinates(mesh):
+        computed = rule.compute([ready[need] for need in needs], (*shapes, None)[0], args)
+        blocks = _checked(rule, device, computed, shapes, dtype)
+    else:
+        blocks = [device.xp.empty(shape, dtype=dtype) for shape in shapes]
+    return [
+        DistTensor(group, block, y.replace(skip_check_mesh=False) if y.skip_check_mesh else y)
+        for block, y in zip(blocks, outputs, strict=True)
+    ]
+
+
+def _infer(rule: Rule, layouts: Sequence[Layout], args: Mapping[str, Any]) -> Inferred:
+    """A training loop asks the same each step. Only built-in rules are known to be pure."""
+    if not is_builtin(rule):
+        return rule.forward(*layouts, **args)
+    # Equal meshes may differ in their names, which the outputs keep.
+    key = rule, *layouts, layouts[0].mesh.names, repr(args)
+    if (known := _inferred.get(key)) is None:
+        if len(_inferred) >= _MOST_REMEMBERED:
+            _inferred.clear()
+        known = _inferred[key] = rule.forward(*layouts, **args)
+    return known
+
+
+def mesh_of(name: str, inputs: Sequence[Any]) -> Mesh:
+    """The mesh check. A 0-D or flagged tensor is exempt from it, and comes to the others."""
+    tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, DistTensor)}
+    if not tensors:
+        raise InputError(f"{name} needs a DistTensor among its inputs")
+    bound = {i: x for i, x in tensors.items() if x.ndim and not x.skip_check_mesh}
+    first, leader = next(iter((bound or tensors).items()))
+    for i, x in bound.items():
+        if x.mesh != leader.mesh:
+            raise InputError(
+                f"{name}: input {i} has different mesh from input {first}: {x.mesh.describe()} "
+                f"against {leader.mesh.describe()}. Reshard it, or set its skip_check_mesh"
+            )
+    return leader.mesh
+
+
+def as_tensors(name: str, inputs: Sequence[Any]) -> list[DistTensor]:
+    """The inputs as tensors of one group and device. A number takes the first tensor's dtype."""
+    mesh = mesh_of(name, inputs)
+    given = [x for x in inputs if isinstance(x, DistTensor)]
+    like = next((x for x in given if x.ndim), given[0])
+    group, device = like.group, device_of(like.local)
+    tensors = []
+    for i, x in enumerate(inputs):
+        if isinstance(x, Number | np.generic):
+            x = device.from_host(_number(name, x, like.dtype))
+        block = x.local if isinstance(x, DistTensor) else x
+        home = device_of(block, f"{name}: input {i}, if no DistTensor or number,")
+        if home is not device:
+            raise InputError(f"{name}: input {i} is on {home.name}, the others on {device.name}")
+        dtype_name(block.dtype)
+        if isinstance(x, DistTensor) and x.group is not group:
+            raise InputError(f"{name}: input {i} belongs to another Group")
+        tensors.append(x if isinstance(x, DistTensor) else replicated(group, x, mesh))
+    return tensors
+
+
+def _number(name: str, number: Any, dtype: DType) -> Array:
+    plain = number.item() if isinstance(number, np.generic) else number
+    if dtype.kind == "c" or not isinstance(plain, complex):
+        with np.errstate(all="ignore"):
+            value = np.array(plain).astype(dtype)
+        if is_inexact(dtype) or value.item() == plain:
+            return value
+    raise InputError(f"{name}: {number!r} is not a value of {dtype}")
+
+
+def _checked(
+    rule: Rule, device: Device, blocks: list[Array], shapes: list[tuple[int, ...]], dtype: DType
+) -> list[Array]:
+    # NumPy's arithmetic turns a 0-D array into a scalar.
+    blocks = [np.asarray(block) if isinstance(block, np.generic) else block for block in blocks]
+    made = [(device_of(b, f"the result of {rule.name}"), b.dtype, b.shape) for b in blocks]
+    if made != [(device, dtype, shape) for shape in shapes]:
+        got = ", ".join(f"{kind}{list(shape)} on {home.name}" for home, kind, shape in made)
+        promised = ", ".join(f"{dtype}{list(shape)} on {device.name}" for shape in shapes)
+        raise InputError(f"{rule.name} made {got} on this rank, but its rule promised {promised}")
+    return blocks

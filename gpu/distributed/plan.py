@@ -1,0 +1,148 @@
+"""Plans a reshard: who sends which elements to whom.
+
+The blocks of the two layouts cut the tensor into cells. A rank receives only the cells that it
+needs and lacks, each from one holder. Where a Partial is reduced, the ranks that need a cell each
+reduce a share of it and pass that on. So Shard to Shard is an all-to-all, Shard to Replicate an
+all-gather, Partial to Shard a reduce-scatter, and Partial to Replicate those two in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardcheck.gpu.distributed.boxes import Box, boxes, coordinates, overlap
+from shardcheck.schema.layout import Layout
+from shardcheck.schema.placements import Replicate
+
+
+@dataclass(frozen=True)
+class Cell:
+    box: Box
+    # For each term of the reduction (one if there is none), the ranks that hold a copy of it.
+    holders: Sequence[Sequence[int]]
+    # The ranks that must end with its value.
+    needers: Sequence[int]
+    # Where the target is newly Partial, the others hold the identity of this reduction.
+    fills: dict[int, str]
+
+    @functools.cached_property
+    def collectors(self) -> Sequence[int]:
+        """The needers that fetch terms. To reduce, those that already hold one are cheapest."""
+        if len(self.holders) == 1:
+            return self.needers
+        holding = set(itertools.chain(*self.holders))
+        return [rank for rank in self.needers if rank in holding] or self.needers
+
+    def sender(self, term: int, collector: int) -> int:
+        """Who gives a term to the collector at that place. Copies take turns."""
+        copies, rank = self.holders[term], self.collectors[collector]
+        return rank if rank in copies else copies[collector % len(copies)]
+
+    @property
+    def is_in_place(self) -> bool:
+        return len(self.holders) == 1 and set(self.needers) <= set(self.holders[0])
+
+
+@dataclass(frozen=True)
+class Plan:
+    # This rank's cells, in an order that all ranks share.
+    cells: Sequence[Cell]
+    # The reductions to apply, outermost first, each with its number of terms.
+    reductions: Sequence[tuple[str, int]]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(source: Layout, target: Layout, rank: int) -> Plan:
+    route = _route(source, target)
+    return Plan(list(route.cells(route.layer_of(rank), rank)), route.reductions)
+
+
+def moves_data(source: Layout, target: Layout) -> bool:
+    """Whether any rank sends anything."""
+    return _route(source, target).moves_data
+
+
+class _Route:
+    """Nothing crosses a mesh axis that stays Replicate or Partial: it makes separate layers."""
+
+    def __init__(self, source: Layout, target: Layout) -> None:
+        self.source, self.target = source, target
+        before, after, kept = _pending(source), _pending(target), _kept_partials(source, target)
+        self._reduced = [axis for axis in before if axis not in kept]
+        # An average has no identity to pad with, but copies average to themselves.
+        self._padded = {a: kind for a, kind in after.items() if a not in kept and kind != "avg"}
+        self.reductions = [(before[axis], source.mesh.shape[axis]) for axis in self._reduced]
+        pairs = enumerate(zip(source.placements, target.placements, strict=False))
+        copied = [axis for axis, (a, b) in pairs if a == b == Replicate()]
+        self._layer_axes = [*kept, *copied] if source.mesh == target.mesh else []
+        self._holders = self._ranks_by_block(source, self._reduced)
+        copy_axes = [axis for axis in range(target.mesh.ndim) if axis not in self._padded]
+        self._takers = self._ranks_by_block(target, copy_axes)
+
+    def layer_of(self, rank: int) -> tuple[int, ...]:
+        return tuple(coordinates(self.source.mesh)[rank][axis] for axis in self._layer_axes)
+
+    @functools.cached_property
+    def moves_data(self) -> bool:
+        # Layers are alike, so the first stands for all.
+        return not all(cell.is_in_place for cell in self.cells(next(iter(self._holders))))
+
+    def cells(self, layer: tuple[int, ...], rank: int | None = None) -> Iterator[Cell]:
+        """The layer's cells, or those that lie in either block of `rank`."""
+        has, wants = (None if rank is None else boxes(x).get(rank) for x in self._layouts)
+        takers = self._takers[layer]
+        for turn, (held, terms) in enumerate(self._holders[layer].items()):
+            for wanted in takers if rank is None or held == has else takers.keys() & {wants}:
+                if (box := overlap(held, wanted)) is not None:
+                    yield self._cell(box, list(terms.values()), list(takers[wanted].values()), turn)
+
+    @property
+    def _layouts(self) -> tuple[Layout, Layout]:
+        return self.source, self.target
+
+    def _cell(self, box: Box, holders: list[list[int]], copies: list[list[int]], turn: int) -> Cell:
+        """Each of `copies` is the ranks whose pieces make one copy; one of them gets the value."""
+        if not self._padded:
+            return Cell(box, holders, [rank for (rank,) in copies], {})
+        holding, places = set(itertools.chain(*holders)), coordinates(self.target.mesh)
+        needers, fills = [], {}
+        for ranks in copies:
+            keeper = next((rank for rank in ranks if rank in holding), ranks[turn % len(ranks)])
+            needers.append(keeper)
+            for rank, axis in itertools.product(ranks, self._padded):
+                # The innermost axis on which it is not the keeper decides.
+                if places[rank][axis] != places[keeper][axis]:
+                    fills[rank] = self._padded[axis]
+        return Cell(box, holders, needers, fills)
+
+    def _ranks_by_block(
+        self, layout: Layout, axes: Sequence[int]
+    ) -> dict[tuple[int, ...], dict[Box, dict[tuple[int, ...], list[int]]]]:
+        """Ranks by layer, then by box, then by their place along `axes`."""
+        found: dict[tuple[int, ...], dict[Box, dict[tuple[int, ...], list[int]]]] = {}
+        for rank, place in coordinates(layout.mesh).items():
+            by_box = found.setdefault(self.layer_of(rank), {})
+            by_place = by_box.setdefault(boxes(layout)[rank], {})
+            by_place.setdefault(tuple(place[axis] for axis in axes), []).append(rank)
+        return found
+
+
+_route = functools.lru_cache(maxsize=256)(_Route)
+
+
+def _pending(layout: Layout) -> dict[int, str]:
+    return {axis: kind for axis, kind in layout.partial.items() if layout.mesh.shape[axis] > 1}
+
+
+def _kept_partials(source: Layout, target: Layout) -> list[int]:
+    if source.mesh != target.mesh:
+        return []
+    before, after = _pending(source), _pending(target)
+    if len({*before.values(), *after.values()}) == 1:
+        return [axis for axis in before if axis in after]
+    # Different reductions do not commute, so only the outermost ones can wait.
+    pairs = zip(before.items(), after.items(), strict=False)
+    return [old[0] for old, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]

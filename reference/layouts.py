@@ -1,0 +1,74 @@
+"""Cutting a tensor into its ranks' blocks, and putting it together again.
+
+A tensor's *terms* are one array: an axis for each Partial mesh axis, and then the tensor's own.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardcheck.reference.mesh import balanced_counts, chunk_counts, groups
+from shardcheck.reference.reductions import reduce_axes, widen
+from shardcheck.schema.dtypes import HostArray, require_reduction
+from shardcheck.schema.layout import Layout
+from shardcheck.schema.placements import Replicate
+
+
+@functools.lru_cache(maxsize=256)
+def indices(layout: Layout) -> Mapping[int, tuple[Any, ...]]:
+    """For each rank, the index of its block in the terms."""
+    found = {}
+    for place, rank in np.ndenumerate(np.reshape(layout.mesh.ranks, layout.mesh.shape)):
+        index: list[Any] = [place[along] for along in layout.partial]
+        for length, splitters in zip(layout.shape, layout.splitters, strict=True):
+            start = 0
+            for along in splitters:
+                counts = part_lengths(length, layout.mesh.shape[along], layout.split)
+                start, length = start + sum(counts[: place[along]]), counts[place[along]]
+            index.append(slice(start, start + length))
+        found[int(rank)] = (*index, ...)
+    return found
+
+
+def part_lengths(length: int, parts: int, split: str) -> list[int]:
+    return (chunk_counts if split == "chunk" else balanced_counts)(length, parts)
+
+
+def block_shapes(layout: Layout) -> dict[int, tuple[int, ...]]:
+    return {
+        rank: tuple(part.stop - part.start for part in index if isinstance(part, slice))
+        for rank, index in indices(layout).items()
+    }
+
+
+def terms_shape(layout: Layout) -> tuple[int, ...]:
+    return (*(layout.mesh.shape[along] for along in layout.partial), *layout.shape)
+
+
+def distribute(layout: Layout, terms: HostArray) -> dict[int, HostArray]:
+    return {rank: terms[index].copy() for rank, index in indices(layout).items()}
+
+
+def collect(layout: Layout, blocks: Mapping[int, HostArray]) -> HostArray:
+    """The terms. Of ranks that should hold copies, the first in the mesh is believed."""
+    terms = np.empty(terms_shape(layout), blocks[layout.mesh.ranks[0]].dtype)
+    for rank, index in reversed(list(indices(layout).items())):
+        terms[index] = blocks[rank]
+    return terms
+
+
+def value_of(layout: Layout, terms: HostArray) -> HostArray:
+    """The tensor, with floats widened. The last Partial axis is reduced first."""
+    value = widen(terms)
+    for axis, reduce in reversed(list(enumerate(layout.partial.values()))):
+        require_reduction(reduce, terms.dtype)
+        value = reduce_axes(value, reduce, (axis,))
+    return value
+
+
+def copies(layout: Layout) -> list[list[int]]:
+    """The sets of ranks that must hold the same block."""
+    axes = [i for i, placement in enumerate(layout.placements) if placement == Replicate()]
+    return groups(layout.mesh, axes)

@@ -1,0 +1,158 @@
+"""A layout: how a tensor of a given shape lies on a mesh."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.limits import MAX_ARRAY_DIMS
+from shardcheck.schema.mesh import Mesh
+from shardcheck.schema.placements import Partial, Placement, Replicate, Shard
+from shardcheck.schema.validate import axis_index, integers
+
+SPLITS = ("chunk", "balanced")
+
+# One for each mesh axis, or by mesh axis for those that do not replicate. None replicates all.
+Placements: TypeAlias = Sequence[Placement] | Mapping[Any, Placement] | None
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """Partials are reduced from the last mesh axis to the first, which matters if kinds differ."""
+
+    mesh: Mesh
+    shape: tuple[int, ...]
+    placements: tuple[Placement, ...]
+    # How an uneven length is cut: 6 into 4 is 2, 2, 2, 0 by "chunk", and 2, 2, 1, 1 "balanced".
+    split: str
+    skip_check_mesh: bool = field(compare=False)
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        shape: Iterable[int],
+        placements: Placements = None,
+        *,
+        split: str = "chunk",
+        skip_check_mesh: bool = False,
+    ) -> None:
+        sides = integers(shape, "shape", 0, 2**63 - 1)
+        if len(sides) > MAX_ARRAY_DIMS:
+            raise InputError(f"{len(sides)} axes are past the limit of {MAX_ARRAY_DIMS}")
+        if split not in SPLITS:
+            raise InputError(f"split must be 'chunk' or 'balanced', not {reprlib.repr(split)}")
+        listed = _one_for_each_axis(_require_mesh(mesh), placements)
+        object.__setattr__(self, "mesh", mesh)
+        object.__setattr__(self, "shape", sides)
+        object.__setattr__(self, "placements", _canonical(listed, len(sides)))
+        object.__setattr__(self, "split", split)
+        object.__setattr__(self, "skip_check_mesh", bool(skip_check_mesh))
+
+    @classmethod
+    def from_dims_mapping(
+        cls,
+        mesh: Mesh,
+        shape: Iterable[int],
+        dims_mapping: Sequence[int | Sequence[int]],
+        partial: Mapping[int, str] | None = None,
+        **keywords: Any,
+    ) -> Layout:
+        """For each tensor axis: -1, the mesh axis that splits it, or a list, outermost first."""
+        sides, last = integers(shape, "shape"), _require_mesh(mesh).ndim - 1
+        if not hasattr(dims_mapping, "__len__") or len(dims_mapping) != len(sides):
+            raise InputError(f"dims_mapping needs one entry for each axis of shape {list(sides)}")
+        if partial is not None and not isinstance(partial, Mapping):
+            raise InputError("partial must be a dict from mesh axis to reduction")
+        uses: list[tuple[int, Placement]] = []
+        for axis, entry in enumerate(dims_mapping):
+            listed = entry if isinstance(entry, list | tuple) else [] if entry == -1 else [entry]
+            splitters = integers(listed, "dims_mapping", 0, last)
+            uses += [(along, Shard(axis, order)) for order, along in enumerate(splitters)]
+        for along, reduce in (partial or {}).items():
+            uses.append((mesh.axis_indices([along])[0], Partial(reduce)))
+        mesh.axis_indices([along for along, _ in uses])
+        return cls(mesh, sides, dict(uses), **keywords)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def splitters(self) -> tuple[tuple[int, ...], ...]:
+        """For each tensor axis, the mesh axes that split it, the one that cuts first in front."""
+        return _splitters(self.placements, self.ndim)
+
+    @property
+    def dims_mapping(self) -> list[int | list[int]]:
+        return [list(axes) if len(axes) > 1 else (*axes, -1)[0] for axes in self.splitters]
+
+    @property
+    def partial(self) -> dict[int, str]:
+        """The reduction that is pending along each partial mesh axis."""
+        return {i: p.reduce for i, p in enumerate(self.placements) if isinstance(p, Partial)}
+
+    def replace(self, **changes: Any) -> Layout:
+        """A copy with some of the constructor's arguments changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        split = f", split={self.split!r}" * (self.split != "chunk")
+        flag = ", skip_check_mesh=True" * self.skip_check_mesh
+        head = f"{self.mesh.describe()}, shape {list(self.shape)}, {list(self.placements)}"
+        return f"Layout({head}{split}{flag})"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """What one rank holds of a distributed tensor."""
+
+    local: Any
+    layout: Layout
+
+
+def _require_mesh(mesh: object) -> Mesh:
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh must be a Mesh, not {type(mesh).__name__}: see Mesh.from_ranks")
+    return mesh
+
+
+def _one_for_each_axis(mesh: Mesh, placements: Placements) -> Sequence[Placement]:
+    if placements is None or isinstance(placements, Mapping):
+        given = placements or {}
+        by_axis = dict(zip(mesh.axis_indices(list(given)), given.values(), strict=True))
+        placements = [by_axis.get(axis, Replicate()) for axis in range(mesh.ndim)]
+    if not isinstance(placements, list | tuple) or len(placements) != mesh.ndim:
+        raise InputError(
+            f"mesh {mesh} needs a list of {mesh.ndim} placement{'s' * (mesh.ndim > 1)}, "
+            f"not {reprlib.repr(placements)}"
+        )
+    for placement in placements:
+        if not isinstance(placement, Placement):
+            raise InputError(
+                f"invalid placement {reprlib.repr(placement)}: "
+                "give Shard(axis), Replicate() or Partial(reduce)"
+            )
+    return placements
+
+
+def _splitters(placements: Sequence[Placement], ndim: int) -> tuple[tuple[int, ...], ...]:
+    by_axis: list[list[int]] = [[] for _ in range(ndim)]
+    shards = [(p.order, i, p.axis) for i, p in enumerate(placements) if isinstance(p, Shard)]
+    for _, along, axis in sorted(shards):
+        by_axis[axis_index(axis, ndim, "Shard axis")].append(along)
+    return tuple(map(tuple, by_axis))
+
+
+def _canonical(placements: Sequence[Placement], ndim: int) -> tuple[Placement, ...]:
+    """Axes count from the front, and an order is given only where it is not the mesh's own."""
+    result = list(placements)
+    for axis, splitters in enumerate(_splitters(placements, ndim)):
+        plain = list(splitters) == sorted(splitters)
+        for order, along in enumerate(splitters):
+            result[along] = Shard(axis, 0 if plain else order)
+    return tuple(result)

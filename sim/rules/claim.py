@@ -1,0 +1,187 @@
+"""Decides one claim numerically, against the same op on the whole tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shardcheck.gpu.distributed.registry import Rule
+from shardcheck.reference.layouts import block_shapes, collect, distribute, terms_shape, value_of
+from shardcheck.reference.reductions import widen
+from shardcheck.schema.case import Case
+from shardcheck.schema.dtypes import DType, HostArray, is_inexact
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Block, Layout
+from shardcheck.sim.bounds import EXACT, Bound, real_parts
+from shardcheck.sim.diagnosis import Fault
+from shardcheck.sim.expectation import Expected
+from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
+from shardcheck.sim.tensors.claims import judge_claim
+from shardcheck.sim.verdict import Verdict
+
+Terms = Sequence[HostArray]
+# A small tensor shows a fault less surely, and costs less, so it gets more trials.
+_FEWEST_TRIALS, _MOST_TRIALS, _ELEMENTS_TO_TRY = 5, 40, 2000
+_NOISY_RUNS = 4
+
+
+class OpFails(InputError):
+    """The op raises on whole tensors, so there is nothing to hold a claim to."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    rule: Rule
+    args: Mapping[str, Any]
+    dtype: DType
+    inputs: Sequence[Layout]
+    outputs: Sequence[Layout]
+
+    def trials(self, seed: int) -> Iterator[list[HostArray]]:
+        shapes, rng = [terms_shape(layout) for layout in self.inputs], np.random.default_rng(seed)
+        wanted = _ELEMENTS_TO_TRY // max(1, sum(map(math.prod, shapes)))
+        for trial in range(min(max(wanted, _FEWEST_TRIALS), _MOST_TRIALS)):
+            yield [_values(trial, shape, self.dtype, rng) for shape in shapes]
+
+    def on_wholes(self, values: Terms) -> list[HostArray]:
+        shape = self.outputs[0].shape if self.outputs else None
+        try:
+            return self._compute(values, shape)
+        except Exception as error:
+            shapes = " and ".join(str(list(x.shape)) for x in values)
+            raise OpFails(
+                f"{self.rule.name} fails on whole tensors of shape {shapes}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def judge(self, terms: Terms) -> Trial:
+        values = [
+            value_of(x, t).astype(self.dtype) for x, t in zip(self.inputs, terms, strict=True)
+        ]
+        trial = Trial(self, terms, self.on_wholes(values))
+        trial.fault = self._run_ranks(trial) or self._compare(trial, [0] * len(trial.wholes))
+        if trial.fault and trial.fault.check == "values" and is_inexact(self.dtype):
+            trial.fault = self._compare(trial, self._sensitivity(values, trial.wholes))
+        return trial
+
+    def _compute(self, blocks: Terms, out_shape: Sequence[int] | None) -> list[HostArray]:
+        # Copies, since an op may work in place.
+        results = self.rule.compute([np.array(block) for block in blocks], out_shape, self.args)
+        arrays = [np.asarray(result) for result in results]
+        if any(array.dtype.kind in "OSU" for array in arrays):
+            raise TypeError("it must return an array or a list of arrays")
+        return arrays
+
+    def _run_ranks(self, trial: Trial) -> Fault | None:
+        blocks = list(map(distribute, self.inputs, trial.terms))
+        shapes = block_shapes(self.outputs[0]) if self.outputs else {}
+        if len(trial.wholes) != len(self.outputs):
+            message = f"the op has {len(trial.wholes)} outputs, but {len(self.outputs)} are claimed"
+            return Fault("wrong", "count", message)
+        for rank in self.inputs[0].mesh.ranks:
+            try:
+                made = trial.made[rank] = self._compute([b[rank] for b in blocks], shapes.get(rank))
+            except Exception as error:
+                message = f"on rank {rank}'s blocks the op raises {type(error).__name__}: {error}"
+                return Fault("error", type(error).__name__, message, (rank,))
+            if len(made) != len(self.outputs):
+                message = f"rank {rank} gets {len(made)} outputs, expected {len(self.outputs)}"
+                return Fault("wrong", "blocks", message, (rank,))
+        return None
+
+    def _compare(self, trial: Trial, sensitivities: Sequence[Any]) -> Fault | None:
+        for i, (layout, whole) in enumerate(zip(self.outputs, trial.wholes, strict=True)):
+            blocks = {rank: made[i] for rank, made in trial.made.items()}
+            bound = _bound(layout, blocks, whole, sensitivities[i])
+            name = f"output {i}" if len(self.outputs) > 1 else "the output"
+            if fault := judge_claim(
+                name, layout, blocks, Expected(widen(whole), whole.dtype, bound)
+            )[0]:
+                return fault
+        return None
+
+    @np.errstate(all="ignore")
+    def _sensitivity(self, values: Terms, wholes: Terms) -> list[Any]:
+        """How far noise on the inputs moves each output: much, where its terms cancel."""
+        rng, moved = np.random.default_rng(0), [np.zeros(y.shape) for y in wholes]
+        for _ in range(_NOISY_RUNS):
+            noise = [1 + _root_eps(x.dtype) * rng.uniform(-1, 1, x.shape) for x in values]
+            noisy = [(x * by).astype(x.dtype) for x, by in zip(values, noise, strict=True)]
+            for i, y in enumerate(self.on_wholes(noisy)):
+                if is_inexact(y.dtype) and y.shape == wholes[i].shape:
+                    moved[i] = np.fmax(moved[i], np.abs(widen(y) - widen(wholes[i])))
+        return moved
+
+
+class Trial:
+    """A claim, tried on one set of values."""
+
+    def __init__(self, claim: Claim, terms: Terms, wholes: Terms) -> None:
+        self.claim, self.terms, self.wholes = claim, terms, wholes
+        self.made: dict[int, list[HostArray]] = {}
+        self.fault: Fault | None = None
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether there are results, and none is a number that a wrong claim could change."""
+        results = [widen(y) for y in self.wholes if y.size]
+        return not self.fault and bool(results) and not any(np.isfinite(y).any() for y in results)
+
+    def verdict(self) -> Verdict:
+        claim, mesh = self.claim, self.claim.inputs[0].mesh
+        inputs = blocks_by_rank(mesh, claim.inputs, self.terms)
+        case = Case(claim.rule.name, mesh, mesh.axis_indices(None), inputs, layouts=claim.inputs)
+        outputs = {rank: list(map(Block, made, claim.outputs)) for rank, made in self.made.items()}
+        wholes = [Expected(y, y.dtype, EXACT) for y in self.wholes]
+        return Verdict(case, self.fault, outputs=outputs, wholes=wholes)
+
+
+def _values(trial: int, shape: tuple[int, ...], dtype: DType, rng: np.random.Generator) -> Any:
+    kind = trial % 5
+    if dtype.kind == "b":
+        # `any` and `all` show a fault only where nearly all values agree.
+        lone = np.arange(math.prod(shape)).reshape(shape) == rng.integers(max(1, math.prod(shape)))
+        chance = rng.random(shape)
+        return np.asarray([chance < 0.5, lone, ~lone, chance < 0.125, chance > 0.125][kind])
+    if dtype.kind == "c":
+        real = np.dtype(np.float32)
+        parts = [_values(trial, shape, real, rng) for _ in range(2)]
+        return np.asarray(parts[0] + 1j * parts[1]).astype(dtype)
+    signs = rng.choice([-1, 1], shape)
+    if kind < 3 or not is_inexact(dtype):
+        # Signs alone keep a long product finite; zeros and ties are a case of their own.
+        sizes = [rng.integers(1, 4, shape), 1, rng.integers(0, 2, shape)][kind % 3]
+        return np.asarray(signs * sizes).astype(dtype)
+    return np.asarray(
+        rng.standard_normal(shape) if kind == 3 else 2 ** rng.uniform(-1, 1, shape), dtype
+    )
+
+
+def _root_eps(dtype: DType) -> float:
+    return math.sqrt(float(ml_dtypes.finfo(dtype).eps))
+
+
+@np.errstate(all="ignore")
+def _bound(layout: Layout, blocks: Mapping[int, HostArray], whole: HostArray, moved: Any) -> Bound:
+    """Rounding is of the order of eps and a wrong claim of the order of 1: halfway is sqrt(eps)."""
+    if not is_inexact(whole.dtype):
+        return EXACT
+    size, loose = np.abs(widen(whole)), ~np.isfinite(widen(whole))
+    shapes = {rank: block.shape for rank, block in blocks.items()}
+    if layout.partial and layout.shape == whole.shape and shapes == block_shapes(layout):
+        pieces, axes = np.abs(widen(collect(layout, blocks))), tuple(range(len(layout.partial)))
+        if {"sum", "avg"} & {*layout.partial.values()}:
+            size = size + np.where(np.isfinite(pieces), pieces, 0).sum(axes)
+        if "prod" in layout.partial.values():
+            loose = loose | np.isinf(pieces).any(axes)
+    floor = math.sqrt(float(ml_dtypes.finfo(whole.dtype).smallest_normal))
+    limit = np.where(loose, np.inf, _root_eps(whole.dtype) * (size + floor) + moved)
+    if real_parts(whole) is not whole:
+        limit, loose = limit[..., None], loose[..., None]
+    source = "sqrt(eps) of the value and its pieces, plus what that much noise on the inputs moves"
+    return Bound(source, limit, loose)
