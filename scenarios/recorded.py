@@ -5,17 +5,22 @@ Usage: python scenarios/recorded.py [DIR]. Exits 0 if all match, 1 on any mismat
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from recordings.base import Checked
+from recordings.layouts import check_layouts
 from recordings.sparse_allreduce import check_sparse_allreduce
+from recordings.spmd_rules import check_spmd_rules
 
 from shardcheck import InputError
 from shardcheck.sim.worlds.own_job import drive_program
 
-# For each known file: its cases' names, each with what did not match, by where it ran.
-READERS: dict[str, Callable[[Path], Iterator[tuple[str, dict[str, str | None]]]]] = {
+READERS: dict[str, Callable[[Path], Iterator[Checked]]] = {
     "sparse_allreduce.jsonl": check_sparse_allreduce,
+    "spmd_rules.jsonl": check_spmd_rules,
+    "layouts.json": check_layouts,
 }
 
 
@@ -37,7 +42,9 @@ def main() -> int:
 def _check_file(file: Path) -> int:
     total = failed = 0
     places: dict[str, int] = {}
-    for name, problems in READERS[file.name](file):
+    kinds: Counter[str] = Counter()
+    for name, problems, tags in READERS[file.name](file):
+        kinds.update(tags)
         total, failed = total + 1, failed + any(problems.values())
         for place, problem in problems.items():
             places[place] = places.get(place, 0) + (problem is None)
@@ -48,6 +55,8 @@ def _check_file(file: Path) -> int:
     print(f"{file.name}: {total} cases, {total - failed} passed, {failed} failed")
     for place, matched in places.items():
         print(f"  {place}: {matched} matched")
+    for kind, count in sorted(kinds.items()):
+        print(f"  {kind}: {count}")
     return failed
 
 

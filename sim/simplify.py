@@ -65,7 +65,7 @@ def weight(case: Case) -> tuple[int, ...]:
 
 @np.errstate(all="ignore")
 def oddness(values: HostArray) -> int:
-    marks = [values != 0, (values != 0) & (values != 1), ~np.isin(values, (0, 1, 2))]
+    marks = list(np.logical_and.accumulate([values != n for n in (0, 1, 2)]))
     if is_inexact(values.dtype):
         marks += [values != _rounded(values), np.signbit(values.real)]
     return sum(int(np.count_nonzero(mark)) for mark in marks)

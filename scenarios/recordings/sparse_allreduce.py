@@ -1,19 +1,18 @@
 """Sparse allreduce as PyTorch's Gloo backend answered it."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recordings.base import Checked, json_lines, note_missing, reading
 from shardcheck import InputError, Mesh, SparseTensor
 from shardcheck.gpu.collectives.sparse import ALGORITHMS
 from shardcheck.gpu.devices import resolve_device
 from shardcheck.reference.sparse import sparse_all_reduce
 from shardcheck.schema.case import Case, StridedArray, map_arrays
 from shardcheck.schema.dtypes import DTYPES, dtype_name
-from shardcheck.schema.json_input import decode_text, parse_json
 from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.ops import OPS
 from shardcheck.sim.subjects.builtin import BUILTIN
@@ -29,14 +28,11 @@ _PHRASES = (
 )
 # Gloo's limit, which shardcheck does not have. Such a case must agree with the reference instead.
 _FOUR_DIMENSIONS = "_dim <= 4"
-# A value nests once for each dense dimension.
-_MOST_NESTING = 80
 
 
-def check_sparse_allreduce(file: Path) -> Iterator[tuple[str, dict[str, str | None]]]:
+def check_sparse_allreduce(file: Path) -> Iterator[Checked]:
     op, device = OPS["sparse_all_reduce"], resolve_device("auto")
     checkers = [checker_for(op, BUILTIN, open_world(world, 1), device) for world in WORLDS]
-    missing = set()
     for name, inputs, reduce, recorded in _read(file):
         try:
             # The reference leaves floats widened.
@@ -53,35 +49,25 @@ def check_sparse_allreduce(file: Path) -> Iterator[tuple[str, dict[str, str | No
             case = Case(op.name, Mesh([len(inputs)]), (0,), operands, *settings, refusal=refusal)
             verdict, world = checker.judge(case), checker.world.name
             if verdict.fault and verdict.fault.status == "unsupported":
-                if world == "sim":
-                    raise InputError(f"the implementation cannot run: {verdict.fault.message}")
-                if verdict.fault.message not in missing:
-                    print(f"not run in {world}: {verdict.fault.message}", file=sys.stderr)
-                missing.add(verdict.fault.message)
+                note_missing(world, verdict.fault.message)
                 continue
             answers = [tensor for output in verdict.outputs.values() for tensor in output]
             found = (_mismatch(answer, recorded) for answer in answers or [refusal])
             problem = verdict.fault.message if verdict.fault else next(filter(None, found), None)
             problems[f"implementation, {algorithm}, {world}, {device}"] = problem
-        yield name, problems
+        yield Checked(name, problems)
 
 
 def _read(file: Path) -> Iterator[tuple[str, list[list[Any]], str, Any]]:
     """Each case's name, inputs and reduction, and the recorded result, phrase or None."""
-    for number, line in enumerate(decode_text(file.read_bytes()).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            case = parse_json(line, _MOST_NESTING)
+    for where, case in json_lines(file):
+        with reading(file, where):
             inputs = [[_tensor(tensor) for tensor in tensors] for tensors in case["inputs"]]
             Mesh([len(inputs)])
             recorded: Any = _tensor(case["result"]) if "result" in case else None
             if recorded is None and _FOUR_DIMENSIONS not in case["error"]["message"]:
                 recorded = _phrase(case["error"]["message"])
-            parsed = str(case.get("name", f"line {number}")), inputs, str(case["op"]), recorded
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"invalid recording {file}, line {number}: {cause}") from None
+            parsed = str(case.get("name", where)), inputs, str(case["op"]), recorded
         yield parsed
 
 
