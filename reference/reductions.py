@@ -40,8 +40,11 @@ def reduce_axes(
     x: HostArray, reduce: str, axes: Sequence[int], keep_dim: bool = False
 ) -> HostArray:
     """The reduction along `axes` of an array that is already widened."""
-    total = np.array(_STEPS[reduce].reduce(x, tuple(axes), x.dtype, keepdims=keep_dim))
-    return _divided(total, math.prod(x.shape[a] for a in axes)) if reduce == "avg" else total
+    step, count = _STEPS[reduce], math.prod(x.shape[axis] for axis in axes)
+    # Starting from the identity would turn -0.0 into 0.0, and a complex infinity into NaN.
+    start = None if count else step.identity
+    total = np.array(step.reduce(x, tuple(axes), x.dtype, keepdims=keep_dim, initial=start))
+    return _divided(total, count) if reduce == "avg" else total
 
 
 def _divided(total: HostArray, count: int) -> HostArray:

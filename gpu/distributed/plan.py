@@ -108,10 +108,11 @@ class _Route:
         if not self._padded:
             return Cell(box, holders, [rank for (rank,) in copies], {})
         holding, places = set(itertools.chain(*holders)), coordinates(self.target.mesh)
-        needers, fills = [], {}
-        for ranks in copies:
-            keeper = next((rank for rank in ranks if rank in holding), ranks[turn % len(ranks)])
-            needers.append(keeper)
+        # Copies must be equal piece by piece, so all keep the value where most have it.
+        held = [sum(rank in holding for rank in alike) for alike in zip(*copies, strict=True)]
+        place = held.index(max(held)) if any(held) else turn % len(held)
+        needers, fills = [ranks[place] for ranks in copies], {}
+        for ranks, keeper in zip(copies, needers, strict=True):
             for rank, axis in itertools.product(ranks, self._padded):
                 # The innermost axis on which it is not the keeper decides.
                 if places[rank][axis] != places[keeper][axis]:

@@ -68,9 +68,13 @@ def stacked(xs: Sequence[Estimate]) -> Estimate:
 
 
 class Arithmetic:
-    """For floats of one dtype. A result may be put together from `pieces` ranks' outputs."""
+    """For floats of one dtype. A result may be put together from `pieces` ranks' outputs.
 
-    def __init__(self, dtype: DType, precision: Precision, pieces: int) -> None:
+    `signed_zeros` is for operands that no step has made: the sign of a computed zero is open.
+    """
+
+    def __init__(self, dtype: DType, precision: Precision, pieces: int, signed_zeros: bool) -> None:
+        self._signed_zeros = signed_zeros
         self._dtype, self._precision, self._pieces = dtype, precision, pieces
         self.rounding = Rounding.of(dtype, precision.accumulate)
         self._is_complex = dtype.kind == "c"
@@ -107,7 +111,9 @@ class Arithmetic:
         carried = np.where(x.error + y.error == 0, 0, np.where(least > 0, carried, np.inf))
         size = np.where(np.isfinite(value), x.size / np.abs(y.value), 0)
         # Two roundings: it may multiply by a reciprocal.
-        return self._rounded(value, carried, size, self._each(2))
+        quotient = self._rounded(value, carried, size, self._each(2))
+        either_sign = (y.value == 0) & (not self._signed_zeros)
+        return Estimate(value, quotient.error, quotient.size, quotient.may_overflow | either_sign)
 
     def exp(self, x: Estimate) -> Estimate:
         x = self._operand(x)

@@ -95,7 +95,8 @@ def _bounds(
     pending = any(layout.partial for layout in (*case.layouts, *targets))
     if not is_inexact(dtype) or (only_moves and not pending):
         return None
-    arithmetic = Arithmetic(dtype, precision, _pieces(op, case, targets))
+    as_given = not (pending or op.is_composite)
+    arithmetic = Arithmetic(dtype, precision, _pieces(op, case, targets), signed_zeros=as_given)
     inputs = [
         of_input(arithmetic, x, values) for x, values in zip(case.layouts, terms, strict=True)
     ]

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,12 +16,65 @@ def run_on(*cases):
     return run([*SCENARIO, "."])
 
 
+def copy_of(name):
+    return shutil.copy(RECORDING.with_name(name), name)
+
+
 @pytest.mark.real_mpi
-@pytest.mark.parametrize("ranks", [None, 5])
-def test_every_recorded_gloo_case_matches(ranks):
-    done = run([*(mpirun(ranks) if ranks else []), *SCENARIO])
+def test_every_recorded_case_matches():
+    done = run(SCENARIO)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [done.stdout.count(f": {n} matched") for n in (51, 603, 553, 117)] == [5, 1, 1, 2]
+    for line in (
+        *(f"{n} cases, {n} passed, 0 failed" for n in (51, 603, 117)),
+        "flagged by the rule checker (Paddle): 23",
+        "conflicts that Paddle refuses and we settle: 48",
+        "leaves the mesh to the other: 8",
+    ):
+        assert line + "\n" in done.stdout
+
+
+@pytest.mark.real_mpi
+def test_it_runs_under_mpirun():
+    copy_of("sparse_allreduce.jsonl")
+    done = run([*mpirun(5), *SCENARIO, "."])
     assert (done.returncode, done.stdout.count("51 cases, 51 passed, 0 failed")) == (0, 1)
     assert done.stdout.count(": 51 matched") == 5
+
+
+def test_a_rule_or_a_verdict_that_differs_fails():
+    rules = list(map(json.loads, Path(copy_of("spmd_rules.jsonl")).read_text().splitlines()))
+    unsound = next(rule for rule in rules if rule.get("unsound") == "partial_marked_sum")
+    sound = next(r for r in rules if r["op"] == "transpose" and max(r["in"][0]["map"]) >= 0)
+    gathered = [{"map": [-1] * len(sound["in"][0]["map"])}]
+    changed = [
+        ({**unsound, "unsound": None}, "flags an answer that is marked sound"),
+        ({**sound, "unsound": "partial_dropped"}, "passes partial_dropped"),
+        ({**sound, "want_in": gathered, "want_out": gathered}, ", recorded ["),
+        ({**sound, "want_in": None, "error": "should be less"}, "gave an answer"),
+    ]
+    lines = [json.dumps({k: v for k, v in rule.items() if v is not None}) for rule, _ in changed]
+    Path("spmd_rules.jsonl").write_text("\n".join(lines))
+    done = run([*SCENARIO, "."])
+    assert (done.returncode, "4 cases, 0 passed, 4 failed" in done.stdout) == (1, True)
+    assert [cause for _, cause in changed if cause not in done.stdout] == []
+
+
+def test_a_layout_that_differs_fails():
+    recorded = json.loads(Path(copy_of("layouts.json")).read_text())
+    split, check, moe = recorded["splits"][-1], recorded["mesh_check"][0], recorded["moe"][1]
+    changed = {
+        "splits": [{**split, "numpy": [split["n"]] + [0] * (split["parts"] - 1)}],
+        "mesh_check": [
+            {**check, "out_mesh": [[0, 1]]},
+            {"inputs": check["inputs"], "error": "mesh"},
+        ],
+        "moe": [{**moe, "local_by_rank": moe["local_by_rank"][::-1]}],
+    }
+    Path("layouts.json").write_text(json.dumps(changed))
+    done = run([*SCENARIO, "."])
+    assert (done.returncode, "4 cases, 0 passed, 4 failed" in done.stdout) == (1, True)
+    assert done.stdout.count(": 0 matched") == 3
 
 
 def test_each_kind_of_mismatch_fails_on_both_sides():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from drawing import drawn_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,8 +14,6 @@ from shardcheck.schema.case import Case, StridedArray, arrays_in
 from shardcheck.schema.case_file import case_from_text, case_to_text, load_case
 from shardcheck.schema.dtypes import DTYPES
 from shardcheck.sim.ops import OPS
-from shardcheck.sim.ops.base import Space
-from shardcheck.sim.strategies.cases import cases
 
 
 def case_of(values):
@@ -24,11 +23,11 @@ def case_of(values):
 
 def contents(case):
     arrays = [(a.dtype, a.shape, a.strides, a.values.tobytes()) for a in arrays_in(case.inputs)]
-    return case.op, case.mesh, case.axes, case.args, case.schedule, arrays
+    return case.op, case.mesh, case.axes, case.args, case.schedule, repr(case.layouts), arrays
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.one_of([cases(op, Space(ranks=3)) for op in OPS.values()]))
+@given(st.one_of([drawn_cases(op, ranks=3) for op in OPS]))
 def test_drawn_cases_survive_a_round_trip(case):
     assert contents(case_from_text(case_to_text(case))) == contents(case)
 

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from drawing import drawn_cases
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
@@ -11,9 +12,6 @@ import shardcheck as sc
 from shardcheck.schema.case import arrays_in
 from shardcheck.schema.dtypes import DTYPES
 from shardcheck.sim.coverage import edge_cases
-from shardcheck.sim.ops import OPS
-from shardcheck.sim.ops.base import Space
-from shardcheck.sim.strategies.cases import cases
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=1000)
 EVERYWHERE = {
@@ -25,7 +23,7 @@ EVERYWHERE = {
 
 def drawn(op, **space):
     found = []
-    SEEDED(given(cases(OPS[op], Space(**space)))(lambda case: found.append(case)))()
+    SEEDED(given(drawn_cases(op, **space))(lambda case: found.append(case)))()
     return found
 
 
@@ -50,6 +48,35 @@ def test_edge_cases_are_reached(op, own):
     assert {a.dtype for case in found for a in arrays_in(case.inputs)} == set(DTYPES.values())
     assert {case.group_size for case in found} == set(range(1, 9))
     assert {case.mesh.ndim for case in found} == {1, 2, 3}
+
+
+OF_LAYOUTS = {
+    *("uneven shards", "uneven shards, balanced", "an empty shard", "Partial input", "0-D"),
+    *("Partials of different kinds", "an axis split by several mesh axes"),
+    *("an axis shorter than its several splits", "splits out of mesh order"),
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "own"),
+    [
+        (
+            "reshard",
+            {
+                "across meshes",
+                "Partial to Shard, uneven",
+                "Replicate to Partial, several mesh axes",
+            },
+        ),
+        ("sum", {"negative axis", "over 4,096 elements"}),
+        ("elementwise", {"operands on different meshes"}),
+    ],
+)
+def test_edge_cases_of_layouts_are_reached(op, own):
+    found = drawn(op)
+    wanted = (EVERYWHERE - {"several groups"}) | OF_LAYOUTS | own
+    assert wanted - set().union(*map(edge_cases, found)) == set()
+    assert {sum(side > 1 for side in case.mesh.shape) for case in found} == {0, 1, 2, 3}
 
 
 def test_one_rank_averaging_an_odd_length_of_bfloat16_is_reached():
