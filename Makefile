@@ -19,8 +19,9 @@ export MPIEXEC_TIMEOUT ?= 1800
 
 .PHONY: report test lint kernels wheel-check install
 
+# 100 cases of each op in each world, or on a slow machine as many as fit in the time.
 report: install
-	$(RUN) shardcheck run --out $(OUT)
+	$(RUN) shardcheck run --examples 100 --time 150 --out $(OUT)
 
 test: install
 	$(RUN) mpirun -n $(RANKS) pytest --junitxml=$(OUT)/junit.xml $(ARGS)

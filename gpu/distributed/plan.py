@@ -10,12 +10,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from shardcheck.gpu.distributed.boxes import Box, boxes, coordinates, overlap
 from shardcheck.schema.layout import Layout
 from shardcheck.schema.placements import Replicate
+
+# Ranks by layer, then by box, then by their place along some mesh axes.
+_Ranks: TypeAlias = dict[tuple[int, ...], dict[Box, dict[tuple[int, ...], list[int]]]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Cell:
     needers: Sequence[int]
     # Where the target is newly Partial, the others hold the identity of this reduction.
     fills: dict[int, str]
+    # For each rank, the number of the copy that it fetches from, so that copies share the work.
+    seats: Mapping[int, int]
 
     @functools.cached_property
     def collectors(self) -> Sequence[int]:
@@ -37,9 +43,9 @@ class Cell:
         return [rank for rank in self.needers if rank in holding] or self.needers
 
     def sender(self, term: int, collector: int) -> int:
-        """Who gives a term to the collector at that place. Copies take turns."""
-        copies, rank = self.holders[term], self.collectors[collector]
-        return rank if rank in copies else copies[collector % len(copies)]
+        """Who gives a term to a collector: itself, if it has that term."""
+        copies = self.holders[term]
+        return copies[self.seats[collector] % len(copies)]
 
     @property
     def is_in_place(self) -> bool:
@@ -81,6 +87,7 @@ class _Route:
         self._holders = self._ranks_by_block(source, self._reduced)
         copy_axes = [axis for axis in range(target.mesh.ndim) if axis not in self._padded]
         self._takers = self._ranks_by_block(target, copy_axes)
+        self._seats = _seats(source, target, self._holders)
 
     def layer_of(self, rank: int) -> tuple[int, ...]:
         return tuple(coordinates(self.source.mesh)[rank][axis] for axis in self._layer_axes)
@@ -106,7 +113,7 @@ class _Route:
     def _cell(self, box: Box, holders: list[list[int]], copies: list[list[int]], turn: int) -> Cell:
         """Each of `copies` is the ranks whose pieces make one copy; one of them gets the value."""
         if not self._padded:
-            return Cell(box, holders, [rank for (rank,) in copies], {})
+            return Cell(box, holders, [rank for (rank,) in copies], {}, self._seats)
         holding, places = set(itertools.chain(*holders)), coordinates(self.target.mesh)
         # Copies must be equal piece by piece, so all keep the value where most have it.
         held = [sum(rank in holding for rank in alike) for alike in zip(*copies, strict=True)]
@@ -117,13 +124,10 @@ class _Route:
                 # The innermost axis on which it is not the keeper decides.
                 if places[rank][axis] != places[keeper][axis]:
                     fills[rank] = self._padded[axis]
-        return Cell(box, holders, needers, fills)
+        return Cell(box, holders, needers, fills, self._seats)
 
-    def _ranks_by_block(
-        self, layout: Layout, axes: Sequence[int]
-    ) -> dict[tuple[int, ...], dict[Box, dict[tuple[int, ...], list[int]]]]:
-        """Ranks by layer, then by box, then by their place along `axes`."""
-        found: dict[tuple[int, ...], dict[Box, dict[tuple[int, ...], list[int]]]] = {}
+    def _ranks_by_block(self, layout: Layout, axes: Sequence[int]) -> _Ranks:
+        found: _Ranks = {}
         for rank, place in coordinates(layout.mesh).items():
             by_box = found.setdefault(self.layer_of(rank), {})
             by_place = by_box.setdefault(boxes(layout)[rank], {})
@@ -132,6 +136,15 @@ class _Route:
 
 
 _route = functools.lru_cache(maxsize=256)(_Route)
+
+
+def _seats(source: Layout, target: Layout, holders: _Ranks) -> dict[int, int]:
+    """A rank of the source mesh fetches from its own copy's ranks; the others take turns."""
+    guests = [rank for rank in target.mesh.ranks if rank not in coordinates(source.mesh)]
+    terms = (
+        ranks for layer in holders.values() for box in layer.values() for ranks in box.values()
+    )
+    return {rank: seat for ranks in (guests, *terms) for seat, rank in enumerate(ranks)}
 
 
 def _pending(layout: Layout) -> dict[int, str]:

@@ -89,15 +89,15 @@ class _Transfer:
     def _copy(self, cell: Cell) -> None:
         holds = self._rank in cell.holders[0]
         if holds:
-            for i, rank in enumerate(cell.needers):
-                if rank != self._rank and cell.sender(0, i) == self._rank:
+            for rank in cell.needers:
+                if rank != self._rank and cell.sender(0, rank) == self._rank:
                     self.first.sends.append((rank, self._flat_term(cell)))
         if self._rank not in cell.needers:
             return
         if holds:
             self._slot(cell)[...] = self._block[index_of(cell.box, self._held)]
         else:
-            sender = cell.sender(0, cell.needers.index(self._rank))
+            sender = cell.sender(0, self._rank)
             self.first.receives.append((sender, self._landing(cell, self.first)))
 
     def _reduce(self, cell: Cell) -> None:
@@ -106,7 +106,7 @@ class _Transfer:
         term = next((i for i, copies in enumerate(cell.holders) if me in copies), None)
         mine = [] if term is None else slices(self._flat_term(cell), counts, 0)
         for i, rank in enumerate(collectors):
-            if term is not None and rank != me and cell.sender(term, i) == me:
+            if term is not None and rank != me and cell.sender(term, rank) == me:
                 self.first.sends.append((rank, mine[i]))
         if me not in cell.needers:
             return
@@ -121,7 +121,7 @@ class _Transfer:
                     terms.append(fresh_copy(self._call, mine[i]))
                 else:
                     terms.append(self._empty([counts[i]]))
-                    self.first.receives.append((cell.sender(other, i), terms[-1]))
+                    self.first.receives.append((cell.sender(other, me), terms[-1]))
             self._fold_later(terms, shares[i])
             self.second.sends += [(peer, shares[i]) for peer in cell.needers if peer != me]
 

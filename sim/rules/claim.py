@@ -27,7 +27,8 @@ from shardcheck.sim.verdict import Verdict
 Terms = Sequence[HostArray]
 # A small tensor shows a fault less surely, and costs less, so it gets more trials.
 _FEWEST_TRIALS, _MOST_TRIALS, _ELEMENTS_TO_TRY = 5, 40, 2000
-_NOISY_RUNS = 4
+# The noise is a quarter of sqrt(eps), and four times its largest effect is allowed.
+_NOISY_RUNS, _SPREAD = 16, 4
 
 
 class OpFails(InputError):
@@ -110,11 +111,11 @@ class Claim:
         """How far noise on the inputs moves each output: much, where its terms cancel."""
         rng, moved = np.random.default_rng(0), [np.zeros(y.shape) for y in wholes]
         for _ in range(_NOISY_RUNS):
-            noise = [1 + _root_eps(x.dtype) * rng.uniform(-1, 1, x.shape) for x in values]
+            noise = [1 + _root_eps(x.dtype) / _SPREAD * rng.uniform(-1, 1, x.shape) for x in values]
             noisy = [(x * by).astype(x.dtype) for x, by in zip(values, noise, strict=True)]
             for i, y in enumerate(self.on_wholes(noisy)):
                 if is_inexact(y.dtype) and y.shape == wholes[i].shape:
-                    moved[i] = np.fmax(moved[i], np.abs(widen(y) - widen(wholes[i])))
+                    moved[i] = np.fmax(moved[i], _SPREAD * np.abs(widen(y) - widen(wholes[i])))
         return moved
 
 

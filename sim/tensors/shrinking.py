@@ -13,8 +13,10 @@ from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.layout import Layout
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.placements import Replicate, Shard
+from shardcheck.sim.bounds import Precision
+from shardcheck.sim.ops.chain import CHAIN
 from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
-from shardcheck.sim.tensors.expectation import terms_of
+from shardcheck.sim.tensors.expectation import expect_tensors, terms_of
 
 _FEW_ELEMENTS = 96
 
@@ -54,6 +56,23 @@ def smaller_shapes(layouts: Sequence[Layout]) -> Iterator[list[Layout]]:
                     )
                     for i, x in enumerate(layouts)
                 ]
+
+
+def fewer_axes(layouts: Sequence[Layout]) -> Iterator[list[Layout]]:
+    """Without an axis of length 1: in all tensors, counted from the end, or in one."""
+
+    def without(x: Layout, axis: int) -> Layout:
+        if axis < -x.ndim or x.shape[axis] != 1:
+            return x
+        left = [i for i in range(x.ndim) if i != axis % x.ndim]
+        shape, splitters = [x.shape[i] for i in left], [x.splitters[i] for i in left]
+        how = {"split": x.split, "skip_check_mesh": x.skip_check_mesh}
+        return Layout.from_dims_mapping(x.mesh, shape, splitters, x.partial, **how)
+
+    for axis in range(-max(x.ndim for x in layouts), 0):
+        yield [without(x, axis) for x in layouts]
+        for i, x in enumerate(layouts):
+            yield [*layouts[:i], without(x, axis), *layouts[i + 1 :]]
 
 
 def _shorter_lengths(length: int) -> list[int]:
@@ -123,6 +142,8 @@ def _fits(block: StridedArray, room: StridedArray) -> bool:
 def _refit(terms: HostArray, old: Layout, new: Layout, from_end: bool) -> HostArray:
     """As much of the terms as the new layout holds."""
     pending, shape = len(old.partial), terms_shape(new)
+    if new.ndim != old.ndim:
+        return terms.reshape(shape)
     flat = terms.reshape((math.prod(terms.shape[:pending]), *old.shape))
     sides = (math.prod(shape[: len(new.partial)]), *new.shape)
     kept = [
@@ -149,18 +170,26 @@ def _relaid(
 
 
 def _fewer_steps(case: Case) -> Iterator[Case]:
-    """For a chain: without its last steps, or without any one."""
+    """For a chain: without its last steps, without any one, or from the result of its first."""
     steps, terms = case.args.get("steps", []), _terms(case)
-    shorter = [steps[:n] for n in range(1, len(steps))]
-    shorter += [steps[:i] + steps[i + 1 :] for i in range(len(steps) - 1)]
-    for kept in shorter:
+
+    def with_steps(kept: list[Any], layouts: Sequence[Layout], terms: list[HostArray]) -> Case:
         used = sorted({0, *(i for step in kept for i in step["operands"] if i is not None)})
         renumbered = [
             {**step, "operands": [i if i is None else used.index(i) for i in step["operands"]]}
             for step in kept
         ]
-        layouts = [case.layouts[i] for i in used]
-        yield _rebuilt(case, layouts, [terms[i] for i in used], args={"steps": renumbered})
+        layouts, terms = [layouts[i] for i in used], [terms[i] for i in used]
+        return _rebuilt(case, layouts, terms, args={"steps": renumbered})
+
+    for n in range(1, len(steps)):
+        yield with_steps(steps[:n], case.layouts, terms)
+        yield with_steps(steps[: n - 1] + steps[n:], case.layouts, terms)
+        head = with_steps(steps[:n], case.layouts, terms)
+        with np.errstate(all="ignore"):
+            start = expect_tensors(CHAIN, head, Precision()).outputs[0].value.astype(terms[0].dtype)
+        layouts = [Layout(case.mesh, start.shape), *case.layouts[1:]]
+        yield with_steps(steps[n:], layouts, [start, *terms[1:]])
 
 
 def _plainer_values(case: Case) -> Iterator[Case]:
@@ -169,6 +198,6 @@ def _plainer_values(case: Case) -> Iterator[Case]:
 
 TENSOR_STEPS = (
     _fewer_steps,
-    *map(_relaid, (smaller_meshes, smaller_shapes, plainer_layouts)),
+    *map(_relaid, (smaller_meshes, smaller_shapes, fewer_axes, plainer_layouts)),
     _plainer_values,
 )

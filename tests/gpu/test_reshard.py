@@ -83,6 +83,8 @@ def test_a_sub_mesh_takes_its_part_of_a_copy_without_a_message():
 def test_copies_share_the_sending_across_meshes():
     by_rank = sent([R], [R], Mesh([2]), to=Mesh([2], [2, 3]))
     assert [data for data, _ in by_rank] == [{2: N}, {3: N}, {}, {}]
+    by_rank = sent([R], [S0], Mesh([2]), to=Mesh([2], [2, 3]))
+    assert [data for data, _ in by_rank] == [{2: N // 2}, {3: N // 2}, {}, {}]
 
 
 def test_each_rank_receives_exactly_the_elements_that_it_lacks():

@@ -26,7 +26,7 @@ def test_the_last_partial_axis_is_reduced_first():
 def test_a_reduction_of_one_term_is_that_term():
     for reduce, term in ("sum", -0.0), ("prod", complex(1, -np.inf)):
         layout = Layout(Mesh([1]), [], [Partial(reduce)])
-        assert repr(value_of(layout, np.array([term])).item()) == repr(term)
+        assert repr(type(term)(value_of(layout, np.array([term])))) == repr(term)
 
 
 def test_swiglu_and_softmax_at_known_points():

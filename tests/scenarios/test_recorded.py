@@ -62,7 +62,7 @@ def test_a_rule_or_a_verdict_that_differs_fails():
 
 def test_a_layout_that_differs_fails():
     recorded = json.loads(Path(copy_of("layouts.json")).read_text())
-    split, check, moe = recorded["splits"][-1], recorded["mesh_check"][0], recorded["moe"][1]
+    split, check, moe = recorded["splits"][-1], recorded["mesh_check"][0], recorded["moe"][-1]
     changed = {
         "splits": [{**split, "numpy": [split["n"]] + [0] * (split["parts"] - 1)}],
         "mesh_check": [

@@ -23,7 +23,7 @@ def case_of(values):
 
 def contents(case):
     arrays = [(a.dtype, a.shape, a.strides, a.values.tobytes()) for a in arrays_in(case.inputs)]
-    return case.op, case.mesh, case.axes, case.args, case.schedule, repr(case.layouts), arrays
+    return case.op, case.mesh, case.axes, case.args, case.schedule, repr([*case.layouts]), arrays
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

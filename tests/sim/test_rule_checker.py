@@ -101,8 +101,11 @@ def test_a_search_asks_in_reverse_too():
 
 
 def test_a_check_that_saw_nothing_does_not_pass():
+    asked = []
+
     def refuse(x):
-        if x.mesh.size > 1 or x.shape != (77,):
+        asked.append(x)
+        if len(asked) > 1:
             raise NotImplementedError("not today")
         return [x], [x]
 

@@ -12,8 +12,9 @@ import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -116,16 +117,9 @@ class Sighting:
 def pack_program(program: Any) -> Program:
     """The user's own modules go by value: a test file may not be importable on other ranks."""
     modules = {sys.modules.get(getattr(part, "__module__", "")) for part in _parts(program)}
-    own = [module for module in modules if module and _is_users_own(module)]
     search_path = tuple(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        with suppress(Exception):
-            return Program(_dumps(program), search_path)
-    finally:
-        for module in own:
-            cloudpickle.unregister_pickle_by_value(module)
+    with suppress(Exception):
+        return Program(_dumps(program, [m for m in modules if m and _is_users_own(m)]), search_path)
     try:
         # A module that holds, say, a lock or a loaded library must be imported by each rank.
         return Program(_dumps(program), search_path)
@@ -143,17 +137,41 @@ def unpack_program(program: Program) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    by_value: list[ModuleType] | None = None
+
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle drops the file names of code, and a diagnosis needs them.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        # A closure may hold a function of a test file that is not the program's own.
+        module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else None
+        if module and _is_users_own(module) and _cannot_be_found(module):
+            self.send_by_value(module)
         return super().reducer_override(obj)
 
+    def send_by_value(self, module: ModuleType) -> None:
+        if self.by_value is not None and module not in self.by_value:
+            self.by_value.append(module)
+            cloudpickle.register_pickle_by_value(module)
 
-def _dumps(program: Any) -> bytes:
+
+def _dumps(program: Any, by_value: Sequence[ModuleType] | None = None) -> bytes:
+    """With None, every module is left for the ranks to import."""
     file = io.BytesIO()
-    _Pickler(file).dump(program)
+    pickler = _Pickler(file)
+    pickler.by_value = None if by_value is None else []
+    try:
+        for module in by_value or ():
+            pickler.send_by_value(module)
+        pickler.dump(program)
+    finally:
+        for module in pickler.by_value or ():
+            cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
+
+
+def _cannot_be_found(module: ModuleType) -> bool:
+    return PathFinder.find_spec(module.__name__.partition(".")[0]) is None
 
 
 def _parts(program: Any) -> Iterator[Any]:
