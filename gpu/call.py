@@ -108,7 +108,7 @@ class Call:
         if troubled:
             problem = self._problem and [isinstance(self._problem, Unsupported), str(self._problem)]
             reports = yield from self.share({"problem": problem, "facts": self._facts})
-            raise _verdict(dict(zip(self._members, reports, strict=True)))
+            raise _verdict(dict(zip(self._members, reports, strict=True))) from self._problem
 
     def share(self, value: Any) -> Steps[list[Any]]:
         """Every rank's `value`, which JSON must be able to hold."""

@@ -1,5 +1,6 @@
 """Distributed tensors: Paddle's auto-parallel model, with its wrong rules mended."""
 
+from shardcheck.gpu.distributed.boxes import block_slices
 from shardcheck.gpu.distributed.creation import from_full, from_local
 from shardcheck.gpu.distributed.execution import run
 from shardcheck.gpu.distributed.gradients import gradient
@@ -49,6 +50,7 @@ __all__ = [
     "any",
     "argmax",
     "astype",
+    "block_slices",
     "concat",
     "cumsum",
     "divide",

@@ -33,6 +33,7 @@ def check_claim(
     args: Mapping[str, Any] | None = None,
     *,
     dtype: Any = None,
+    values: Mapping[int, Callable[..., Any]] | None = None,
     seed: int = 0,
 ) -> Record:
     """Checks that `op`, run on each rank's blocks of `inputs`, gives tensors laid out as `outputs`.
@@ -43,7 +44,10 @@ def check_claim(
     __tracebackhide__ = True
     start, tally = time.monotonic(), Tally()
     rule = _as_rule(op) if callable(op) else get_rule(op)
-    claim = _claim(rule, args, dtype, _layouts(inputs, "inputs"), _layouts(outputs, "outputs"))
+    claim = _claim(
+        rule, args, dtype, values, _layouts(inputs, "inputs"), _layouts(outputs, "outputs")
+    )
+    claim = dataclasses.replace(claim, has_rule=not callable(op))
     found = refute(claim, integer(seed, "seed"), tally)
     record = _record(rule, "claim", tally, tally.trials, seed)
     return _conclude(record, found and minimal_for_claim(found, seed), "", start)
@@ -55,6 +59,7 @@ def check_rule(
     args: Mapping[str, Any] | None = None,
     *,
     dtype: Any = None,
+    values: Mapping[int, Callable[..., Any]] | None = None,
     ranks: int = 8,
     examples: int = 200,
     seed: int = 0,
@@ -68,11 +73,11 @@ def check_rule(
     start, tally, rule = time.monotonic(), Tally(), get_rule(rule)
     if not isinstance(shapes, list | tuple):
         raise InputError("shapes must be a list, with one shape for each input")
-    like = _claim(rule, args, dtype, [Layout(Mesh([1]), shape) for shape in shapes], [])
+    like = _claim(rule, args, dtype, values, [Layout(Mesh([1]), shape) for shape in shapes], [])
     like = dataclasses.replace(like, outputs=rule.forward(*like.inputs, **like.args).outputs)
-    like.on_wholes(next(like.trials(integer(seed, "seed"))))
+    like.some_wholes()
     space = Space(integer(ranks, "ranks", 1, MAX_RANKS))
-    found = search_rule(like, space, integer(examples, "examples", 1), seed, tally)
+    found = search_rule(like, space, integer(examples, "examples", 1), integer(seed, "seed"), tally)
     record = _record(rule, "rule", tally, tally.answers, seed)
     if found is None:
         return _conclude(record, None, "", start)
@@ -96,7 +101,9 @@ def _layouts(given: Any, name: str) -> list[Layout]:
     return layouts
 
 
-def _claim(rule: Rule, args: Any, dtype: Any, inputs: list[Layout], outputs: list[Layout]) -> Claim:
+def _claim(
+    rule: Rule, args: Any, dtype: Any, values: Any, inputs: list[Layout], outputs: list[Layout]
+) -> Claim:
     if args is not None and not isinstance(args, Mapping):
         raise InputError(f"args must be a dict of the op's keywords, not {type(args).__name__}")
     if not inputs:
@@ -110,7 +117,11 @@ def _claim(rule: Rule, args: Any, dtype: Any, inputs: list[Layout], outputs: lis
     for layout in inputs:
         for reduce in layout.partial.values():
             require_reduction(reduce, kind)
-    return Claim(rule, dict(args or {}), kind, inputs, outputs)
+    given = {} if values is None else values
+    valid = isinstance(given, Mapping) and given.keys() <= {*range(len(inputs))}
+    if not valid or not all(map(callable, given.values())):
+        raise InputError("values must be a dict from an input's number to a function")
+    return Claim(rule, dict(args or {}), kind, inputs, outputs, given)
 
 
 def _dtype(rule: Rule, args: Mapping[str, Any], dtype: Any, inputs: Sequence[Layout]) -> DType:
@@ -136,7 +147,7 @@ def _conclude(record: Record, trial: Trial | None, note: str, start: float) -> R
         claim = trial.claim
         settings = ", ".join(f"{name}={value!r}"[:200] for name, value in claim.args.items())
         evidence = tensor_evidence(trial.verdict(), f"{record.op}({settings})")
-        notes = (f"{note}claimed outputs: {_listed(claim.outputs)}", *evidence.notes)
+        notes = (f"{note}claimed outputs: {_listed(claim.outputs) or 'none'}", *evidence.notes)
         record = dataclasses.replace(
             record,
             status=trial.fault.status,

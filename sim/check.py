@@ -34,7 +34,7 @@ class Check:
     def search(self, space: Space, budget: Budget, on_case: Callable[[], None]) -> None:
         self._seed = budget.seed
         self._search = search = Search(self._judge, budget, on_case)
-        search.run(self._checker.cases(space))
+        search.run(self._checker.cases(space), space.holds)
         if not search.found and self._checker.subject.refuses_invalid:
             self._try_invalid_calls(space, budget)
 

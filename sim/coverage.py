@@ -24,7 +24,7 @@ class Coverage:
     def add(self, case: Case, ratio: float | None) -> None:
         self.drawn["mesh"][str(case.mesh)] += 1
         self.drawn["dtype"].update({dtype_name(t.dtype) for t in tensors_in(case.inputs)})
-        self.drawn["edge case"].update(edge_cases(case))
+        self.drawn["edge case"].update(sorted(edge_cases(case)))
         settings = {name: case.args.get(name) for name in ("reduce", "function")} | {**case.options}
         self.drawn["setting"].update(f"{k}={v}" for k, v in settings.items() if v is not None)
         if ratio is not None:

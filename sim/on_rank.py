@@ -145,6 +145,8 @@ def _to_host(device: Device, value: Any, depth: int = 0) -> Any:
         return foreign[0] if foreign else SparseTensor(value.shape, *parts)
     if isinstance(getattr(value, "layout", None), Layout) and hasattr(value, "local") and depth < 2:
         return Block(_to_host(device, value.local, 2), value.layout)
+    if isinstance(value, Block) and not isinstance(value.layout, Layout):
+        return Foreign(f"a Block with a {type(value.layout).__name__} in place of its Layout")
     if isinstance(value, np.generic) and device.name == "host":
         # What NumPy's arithmetic makes of 0-D arrays.
         value = np.asarray(value)

@@ -61,7 +61,7 @@ class Search:
         self._shrink_until, self._timeout, self._slowest = math.inf, budget.timeout, 0.0
         self._own_error: Exception | None = None
 
-    def run(self, cases: SearchStrategy[Case]) -> None:
+    def run(self, cases: SearchStrategy[Case], allowed: Callable[[Case], bool]) -> None:
         first: list[Verdict] = []
 
         @hypothesis.seed(self._budget.seed)
@@ -91,7 +91,7 @@ class Search:
             with suppress(_Failed):
                 attempt()
             if self.found:
-                simplify(self.found.case, self._valid_and_fails_alike)
+                simplify(self.found.case, lambda c: allowed(c) and self._valid_and_fails_alike(c))
         if self._own_error:
             raise self._own_error
         if first and self._timeout < self._budget.timeout:

@@ -1,27 +1,30 @@
 """Shrinks what Hypothesis cannot reach: a case's lengths, strides and values came from seeds."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from shardcheck.reference.mesh import groups
 from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays, tensors_in
 from shardcheck.schema.dtypes import HostArray, is_inexact
+from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.tensors.shrinking import TENSOR_STEPS, layouts_weight
 
 T = TypeVar("T")
 
-# Single elements are tried only once a case is this small.
-_FEW_ELEMENTS = 96
+# Single elements and ranks are tried only once a case is this small.
+_FEW_ELEMENTS, _FEW_RANKS = 96, 8
 
 
 def simplify(case: Case, still_fails: Callable[[Case], bool]) -> Case:
     """`still_fails` must be false for a candidate that is no valid case."""
     if case.layouts:
         return descend(case, (*TENSOR_STEPS, _plainer_layouts), weight, still_fails)
-    steps = _shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values
+    steps = _fewer_ranks, _shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values
     return descend(case, steps, weight, still_fails)
 
 
@@ -106,6 +109,26 @@ def _cut(array: StridedArray, axis: int, part: Any) -> StridedArray:
         if array.is_contiguous
         else StridedArray(values, array.strides)
     )
+
+
+def _fewer_ranks(case: Case) -> Iterator[Case]:
+    """One group alone, or a part of one. Arguments that name a rank follow it."""
+    inputs = dict(zip(case.mesh.ranks, case.inputs, strict=True))
+    for group in groups(case.mesh, case.axes)[:_FEW_RANKS]:
+        places = range(len(group))
+        parts: list[Sequence[int]] = [places[: len(group) // 2], places[len(group) // 2 :], places]
+        for size in range(1, len(group) if len(group) <= _FEW_RANKS else 0):
+            parts += itertools.islice(itertools.combinations(places, size), 2 * _FEW_RANKS)
+        named = {name: case.args[name] for name in ("root", "late_rank") if name in case.args}
+        for part in sorted(filter(None, parts), key=len):
+            if set(named.values()) <= set(part):
+                yield dataclasses.replace(
+                    case,
+                    mesh=Mesh([len(part)]),
+                    axes=(0,),
+                    inputs=[inputs[group[place]] for place in part],
+                    args={**case.args, **{name: part.index(at) for name, at in named.items()}},
+                )
 
 
 def _shorter(case: Case) -> Iterator[Case]:

@@ -65,3 +65,9 @@ def index_of(part: Box, within: Box | None = None) -> tuple[Any, ...]:
     origins = [0] * len(part) if within is None else [start for start, _ in within]
     # The ellipsis keeps a 0-D result an array.
     return (*(slice(a - o, b - o) for (a, b), o in zip(part, origins, strict=True)), ...)
+
+
+def block_slices(layout: Layout, rank: int) -> tuple[slice, ...] | None:
+    """The part of the whole tensor that `rank` holds, or None outside the mesh."""
+    box = boxes(layout).get(rank)
+    return None if box is None else tuple(slice(*span) for span in box)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from shardcheck.gpu.call import Call, Steps
 from shardcheck.gpu.devices import Array, device_of
 from shardcheck.gpu.distributed.boxes import block_shape, coordinates
@@ -19,6 +21,7 @@ def from_full(
 ) -> DistTensor:
     """Each rank copies its block from `array`, which all pass alike. Nothing is sent."""
     call = Call(group, "from_full")
+    array = as_array(array)
     call.adopt(array, "array")
     layout = Layout(mesh, array.shape, placements, split=split)
     tensor = replicated(group, array, mesh).reshard(layout)
@@ -46,6 +49,7 @@ def from_local(
     Every rank of the group calls this. Outside the mesh, `block` gives only the dtype and device.
     """
     with call.checking():
+        block = as_array(block)
         call.adopt(block, "block")
         sides = [0] * MAX_ARRAY_DIMS if shape is None else shape
         layout = Layout(mesh, sides, placements, split=split)
@@ -83,6 +87,11 @@ def _require_size(layout: Layout, rank: int, shape: Sequence[int]) -> None:
             f"its block has the wrong size: it is {list(shape)}, "
             f"but {layout!r} gives it {list(needed)}"
         )
+
+
+def as_array(value: Array) -> Array:
+    """NumPy's arithmetic turns a 0-D array into a scalar."""
+    return np.asarray(value) if isinstance(value, np.generic) else value
 
 
 def if_inside(group: Group, block: Array, layout: Layout) -> Array:

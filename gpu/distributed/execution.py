@@ -1,14 +1,16 @@
 """Running an op: choose the mesh, infer the layouts, reshard the inputs, compute locally."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from shardcheck.gpu.agreement import agreeing
 from shardcheck.gpu.devices import Array, Device, device_of
 from shardcheck.gpu.distributed.boxes import block_shape, coordinates
-from shardcheck.gpu.distributed.creation import replicated
+from shardcheck.gpu.distributed.creation import as_array, replicated
 from shardcheck.gpu.distributed.labels import Inferred
 from shardcheck.gpu.distributed.registry import Rule, get_rule, is_builtin
 from shardcheck.gpu.distributed.tensor import DistTensor, require_fit
@@ -24,23 +26,32 @@ _inferred: dict[tuple[Any, ...], Inferred] = {}
 def run(rule: str | Rule, *inputs: Any, **args: Any) -> list[DistTensor]:
     """The outputs of a rule's op. Arrays and numbers among the inputs count as replicated."""
     rule = get_rule(rule)
+    return run_rule(rule, inputs, args, may_fail=not is_builtin(rule))
+
+
+def run_rule(
+    rule: Rule, inputs: Sequence[Any], args: Mapping[str, Any], may_fail: bool
+) -> list[DistTensor]:
+    """`may_fail` is for a local op that might raise on some ranks' blocks and not on others'."""
     tensors, mesh = as_tensors(rule.name, inputs), mesh_of(rule.name, inputs)
     group, device = tensors[0].group, device_of(tensors[0].local)
     # An exempt input from another mesh has no say in the splits, and goes straight to its layout.
     layouts = [x.layout if x.mesh == mesh else Layout(mesh, x.shape) for x in tensors]
     wanted, outputs = _infer(rule, layouts, args)
-    dtype = tensors[0].dtype if rule.dtype is None else np.dtype(rule.dtype)
-    for layout in outputs:
+    dtypes = rule.output_dtypes(tensors[0].dtype, len(outputs))
+    for layout, dtype in zip(outputs, dtypes, strict=True):
         require_fit(group, layout, dtype)
     # One tensor given twice, as in x * x, is resharded once.
     needs = list(zip(tensors, wanted, strict=True))
     ready = {need: need[0].reshard(need[1]).local for need in dict.fromkeys(needs)}
-    shapes = [block_shape(layout, group.rank) for layout in outputs]
+    kinds = [(d, block_shape(y, group.rank)) for d, y in zip(dtypes, outputs, strict=True)]
     if group.rank in coordinates(mesh):
-        computed = rule.compute([ready[need] for need in needs], (*shapes, None)[0], args)
-        blocks = _checked(rule, device, computed, shapes, dtype)
+        with agreeing(group, rule.name, mesh.ranks) if may_fail else nullcontext():
+            out_shape = kinds[0][1] if kinds else None
+            computed = rule.compute([ready[need] for need in needs], out_shape, args)
+            blocks = _checked(rule, device, computed, kinds)
     else:
-        blocks = [device.xp.empty(shape, dtype=dtype) for shape in shapes]
+        blocks = [device.xp.empty(shape, dtype=dtype) for dtype, shape in kinds]
     return [
         DistTensor(group, block, y.replace(skip_check_mesh=False) if y.skip_check_mesh else y)
         for block, y in zip(blocks, outputs, strict=True)
@@ -85,7 +96,8 @@ def as_tensors(name: str, inputs: Sequence[Any]) -> list[DistTensor]:
     tensors = []
     for i, x in enumerate(inputs):
         if isinstance(x, Number | np.generic):
-            x = device.from_host(_number(name, x, like.dtype))
+            with np.errstate(over="ignore"):
+                x = device.from_host(np.array(plain_number(name, x, like.dtype)).astype(like.dtype))
         block = x.local if isinstance(x, DistTensor) else x
         home = device_of(block, f"{name}: input {i}, if no DistTensor or number,")
         if home is not device:
@@ -97,24 +109,27 @@ def as_tensors(name: str, inputs: Sequence[Any]) -> list[DistTensor]:
     return tensors
 
 
-def _number(name: str, number: Any, dtype: DType) -> Array:
+def plain_number(name: str, number: Any, dtype: DType) -> Any:
+    """As a Python number of the dtype's kind, which no array library promotes."""
     plain = number.item() if isinstance(number, np.generic) else number
-    if dtype.kind == "c" or not isinstance(plain, complex):
-        with np.errstate(all="ignore"):
-            value = np.array(plain).astype(dtype)
-        if is_inexact(dtype) or value.item() == plain:
-            return value
+    with suppress(OverflowError, TypeError, ValueError):
+        if is_inexact(dtype):
+            return complex(plain) if dtype.kind == "c" else float(plain)
+        if np.array(int(plain), dtype).item() == plain:
+            return int(plain)
     raise InputError(f"{name}: {number!r} is not a value of {dtype}")
 
 
 def _checked(
-    rule: Rule, device: Device, blocks: list[Array], shapes: list[tuple[int, ...]], dtype: DType
+    rule: Rule, device: Device, blocks: list[Array], kinds: list[tuple[DType, tuple[int, ...]]]
 ) -> list[Array]:
-    # NumPy's arithmetic turns a 0-D array into a scalar.
-    blocks = [np.asarray(block) if isinstance(block, np.generic) else block for block in blocks]
+    blocks = list(map(as_array, blocks))
     made = [(device_of(b, f"the result of {rule.name}"), b.dtype, b.shape) for b in blocks]
-    if made != [(device, dtype, shape) for shape in shapes]:
-        got = ", ".join(f"{kind}{list(shape)} on {home.name}" for home, kind, shape in made)
-        promised = ", ".join(f"{dtype}{list(shape)} on {device.name}" for shape in shapes)
-        raise InputError(f"{rule.name} made {got} on this rank, but its rule promised {promised}")
+    promised = [(device, *kind) for kind in kinds]
+    if made != promised:
+        got, wanted = (
+            ", ".join(f"{dtype}{list(shape)} on {home.name}" for home, dtype, shape in side)
+            for side in (made, promised)
+        )
+        raise InputError(f"{rule.name} made {got}, but its rule promised {wanted}")
     return blocks

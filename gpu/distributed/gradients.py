@@ -99,9 +99,16 @@ def _reduce_base(
     # These need only x's shape, so x is not gathered.
     axes = axis_set(axis, x.ndim)
     if reduce == "avg":
-        dy = ops.apply("divide_by", dy, count=math.prod(x.shape[i] for i in axes))
+        dy = dy / math.prod(x.shape[i] for i in axes)
     dy = _shaped(dy, [1 if i in axes else side for i, side in enumerate(x.shape)])
     return [ops.apply("broadcast_to", dy, shape=x.shape)]
+
+
+def _reduction(reduce: str) -> Callable[..., Gradients]:
+    def backward(dy: DistTensor, x: DistTensor, *, axis: Any = None, keep_dim: bool = False) -> Any:
+        return _reduce_base(dy, x, axis=axis, keep_dim=keep_dim, reduce=reduce)
+
+    return backward
 
 
 def _matmul(
@@ -153,7 +160,7 @@ def _join(
     whole = [p if isinstance(p, Shard) else Replicate() for p in joined.placements]
     dy = dy.reshard(Layout(mesh, joined.shape, whole, split=joined.split))
     if cut in (Replicate(), Partial("avg")):
-        dy = ops.apply("divide_by", *ops.of_one_dtype("gradient", [dy]), count=len(parts))
+        dy = dy / len(parts)
     return moe.moe_sub_mesh_tensors(dy, along)
 
 
@@ -173,8 +180,8 @@ _GRADIENTS: dict[str, Callable[..., Gradients]] = {
     "matmul": _matmul,
     "unbind": _unbind,
     "reduce_base": _reduce_base,
-    "mean": partial(_reduce_base, reduce="avg"),
-    **{reduce: partial(_reduce_base, reduce=reduce) for reduce in ("sum", "max", "min", "prod")},
+    "mean": _reduction("avg"),
+    **{reduce: _reduction(reduce) for reduce in ("sum", "max", "min", "prod")},
     "moe_sub_mesh_tensors": _cut,
     "moe_global_mesh_tensor": _join,
 }

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from shardcheck.schema.dtypes import REDUCTIONS
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
+from shardcheck.schema.placements import Partial
 
 # One label for each axis of a tensor. None, or "." in a string, is an axis that is never split.
 Axes: TypeAlias = Sequence[Hashable]
@@ -27,12 +29,21 @@ class Labels:
     shapes: Sequence[Sequence[int]] | None = None
     # What is pending on an output that lacks a split label.
     reduce: str = "sum"
-    # For an op that only moves values: a Partial that all inputs share passes through it.
-    keeps_partial: bool = False
+    # The kinds of Partial that pass through if all inputs share them; True for an op that only
+    # moves values.
+    keeps_partial: bool | Collection[str] = False
     # For a label, a length that its number of parts must divide.
     must_divide: Mapping[Hashable, int] = field(default_factory=dict)
     # How many of the first inputs decide the splits; None for all.
     sources: int | None = None
+
+    def __post_init__(self) -> None:
+        for reduce in (self.reduce, *self.kept_kinds):
+            Partial(reduce)
+
+    @property
+    def kept_kinds(self) -> Collection[str]:
+        return REDUCTIONS if self.keeps_partial is True else self.keeps_partial or ()
 
 
 class Inferred(NamedTuple):
@@ -43,7 +54,8 @@ class Inferred(NamedTuple):
 
 def infer_forward(labels: Labels, inputs: Sequence[Layout]) -> Inferred:
     shapes = output_shapes(labels, [layout.shape for layout in inputs])
-    shared = labels.keeps_partial and all(x.partial == inputs[0].partial for x in inputs)
+    passes = all(kind in labels.kept_kinds for kind in inputs[0].partial.values())
+    shared = passes and all(x.partial == inputs[0].partial for x in inputs)
     sources = list(zip(labels.inputs, inputs, strict=True))[: labels.sources]
     return _merge(labels, sources, inputs, shapes, inputs[0].partial if shared else {})
 

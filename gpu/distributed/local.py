@@ -62,9 +62,9 @@ def elementwise(xp: Any, *blocks: Array, function: str) -> Array:
 
 
 @_in_float32_or_more
-def divide_by(xp: Any, x: Array, *, count: int) -> Array:
-    """A 16-bit float cannot hold every count."""
-    return xp.divide(x, count)
+def with_number(xp: Any, x: Array, *, function: str, number: complex, first: bool) -> Array:
+    """The number is not rounded to 16 bits, which cannot hold 100,000 or 1e-8."""
+    return ELEMENTWISE[function](xp, *((number, x) if first else (x, number)))
 
 
 def astype(x: Array, *, dtype: Any) -> Array:

@@ -3,12 +3,14 @@
 import builtins
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from numbers import Number
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from shardcheck.gpu.distributed import local, signatures
-from shardcheck.gpu.distributed.execution import as_tensors, mesh_of, run
-from shardcheck.gpu.distributed.registry import Rule, get_rule
+from shardcheck.gpu.distributed.execution import as_tensors, mesh_of, plain_number, run, run_rule
+from shardcheck.gpu.distributed.registry import Rule
 from shardcheck.gpu.distributed.tensor import DistTensor
 from shardcheck.schema.dtypes import DTYPES, dtype_name, require_reduction
 from shardcheck.schema.errors import InputError
@@ -20,14 +22,24 @@ Axis: TypeAlias = int | Sequence[int] | None
 
 def apply(name: str, *inputs: Any, **args: Any) -> DistTensor:
     """A built-in op of one output, on inputs of one dtype that it takes."""
-    (result,) = run(name, *of_one_dtype(name, inputs), **args)
+    tensors = of_one_dtype(name, inputs)
+    narrow = next((x.dtype for x in tensors if isinstance(x, DistTensor)), None)
+    wider = (isinstance(x, DistTensor) and x.dtype.itemsize > 2 for x in inputs)
+    if narrow is not None and narrow.itemsize == 2 and builtins.any(wider):
+        # 16 bits may not hold the 0-D operand, so the result is rounded in its place.
+        mesh = mesh_of(name, inputs)
+        given = as_tensors(name, inputs)
+        wide = [astype(x if x.mesh == mesh else x.reshard(mesh=mesh), "float32") for x in given]
+        return astype(apply(name, *wide, **args), narrow)
+    (result,) = run(name, *tensors, **args)
     return result
 
 
 def of_one_dtype(name: str, inputs: Sequence[Any]) -> list[Any]:
     """There is no promotion, except that a 0-D float follows the other floats, as a number does."""
     tensors = as_tensors(name, inputs)
-    dtype = dtype_name(next((x for x in tensors if x.ndim), tensors[0]).dtype)
+    widest = builtins.max(tensors, key=lambda x: (x.dtype.itemsize, x.dtype.name))
+    dtype = dtype_name(next((x for x in tensors if x.ndim), widest).dtype)
     if dtype not in dtypes_of(name):
         raise InputError(f"{name} does not take {dtype}; it takes {', '.join(dtypes_of(name))}")
     converted = list(inputs)
@@ -43,13 +55,19 @@ def of_one_dtype(name: str, inputs: Sequence[Any]) -> list[Any]:
 def astype(x: DistTensor, dtype: Any) -> DistTensor:
     """A Partial is reduced first, since conversion does not commute with a reduction."""
     to = DTYPES[dtype_name(dtype)]
-    return run(Rule("astype", local.astype, signatures.along_none, dtype=to), x, dtype=to)[0]
+    rule = Rule("astype", local.astype, signatures.along_none, dtype=to)
+    return run_rule(rule, [x], {"dtype": to}, may_fail=False)[0]
 
 
 def _binary(name: str) -> Callable[[Any, Any], DistTensor]:
     def function(x: Any, y: Any) -> DistTensor:
         """Element by element, with broadcasting."""
-        return apply(name, x, y)
+        first = isinstance(x, Number | np.generic)
+        if not first and not isinstance(y, Number | np.generic):
+            return apply(name, x, y)
+        tensor, _ = of_one_dtype(name, [y, x] if first else [x, y])
+        number = plain_number(name, x if first else y, tensor.dtype)
+        return run("with_number", tensor, function=name, number=number, first=first)[0]
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -91,8 +109,7 @@ def reduce_base(
     parts = {i: math.prod(sides[along] for along in x.layout.splitters[i]) for i in axes}
     if reduce == "avg" and builtins.any(x.shape[i] % parts[i] for i in axes):
         # The rule would gather uneven shards. Weighting them by count moves nothing.
-        share = partial(local.share_of_mean, count=math.prod(x.shape[i] for i in axes))
-        return run(Rule("mean", share, get_rule("sum").labels), x, **args)[0]
+        return run("share_of_mean", x, count=math.prod(x.shape[i] for i in axes), **args)[0]
     return run("reduce_base", x, reduce=reduce, **args)[0]
 
 

@@ -155,8 +155,9 @@ def _kept_partials(source: Layout, target: Layout) -> list[int]:
     if source.mesh != target.mesh:
         return []
     before, after = _pending(source), _pending(target)
-    if len({*before.values(), *after.values()}) == 1:
-        return [axis for axis in before if axis in after]
-    # Different reductions do not commute, so only the outermost ones can wait.
+    kinds = {*before.values(), *after.values()}
+    if len(kinds) == 1 or kinds == {"sum", "avg"}:
+        return [axis for axis in before if after.get(axis) == before[axis]]
+    # Other reductions do not commute, so only the outermost ones can wait.
     pairs = zip(before.items(), after.items(), strict=False)
     return [old[0] for old, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]

@@ -14,7 +14,7 @@ import numpy as np
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.distributed import local, signatures
 from shardcheck.gpu.distributed.labels import Inferred, Labels, infer_forward, infer_reverse
-from shardcheck.schema.dtypes import REDUCTIONS
+from shardcheck.schema.dtypes import DTYPES, REDUCTIONS, DType, dtype_name
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
 
@@ -35,7 +35,8 @@ class Rule:
     _: KW_ONLY
     infer: Callable[..., tuple[Sequence[Layout], Sequence[Layout]]] | None = None
     infer_reverse: Callable[..., tuple[Sequence[Layout], Sequence[Layout]]] | None = None
-    # Of the outputs, if not that of the first input. Ranks outside the mesh must know it too.
+    # Of the outputs, or a list with one for each; None is the first input's. Ranks outside the
+    # mesh must know it too.
     dtype: Any = None
 
     def __post_init__(self) -> None:
@@ -46,6 +47,7 @@ class Rule:
         """The layouts that the inputs must be converted to, and those of the outputs."""
         _require_one_mesh(self.name, inputs)
         if self.infer:
+            self._require_call(self.infer, inputs, args)
             return self._checked(self.infer(*inputs, **args), inputs)
         return infer_forward(self._labels(inputs, args), inputs)
 
@@ -62,12 +64,18 @@ class Rule:
     def compute(
         self, blocks: Sequence[Array], out_shape: Sequence[int] | None, args: Mapping[str, Any]
     ) -> list[Array]:
-        told = {"out_shape": out_shape} if self._wants_shape else {}
+        told = {"out_shape": out_shape} if self.wants_shape else {}
         result = self.local(*blocks, **args, **told)
         return list(result) if isinstance(result, list | tuple) else [result]
 
+    def output_dtypes(self, first_input: DType, count: int) -> list[DType]:
+        listed = self.dtype if isinstance(self.dtype, list | tuple) else [self.dtype] * count
+        if len(listed) != count:
+            raise InputError(f"{self.name} has {count} outputs, but its rule {len(listed)} dtypes")
+        return [first_input if kind is None else DTYPES[dtype_name(kind)] for kind in listed]
+
     @cached_property
-    def _wants_shape(self) -> bool:
+    def wants_shape(self) -> bool:
         try:
             return "out_shape" in inspect.signature(self.local).parameters
         except ValueError:
@@ -75,10 +83,18 @@ class Rule:
 
     def _labels(self, inputs: Sequence[Layout], args: Mapping[str, Any]) -> Labels:
         assert self.labels
+        self._require_call(self.labels, inputs, args)
         labels = self.labels(*(layout.shape for layout in inputs), **args)
         if not isinstance(labels, Labels):
             raise InputError(f"the labels of {self.name} must be a Labels, not {labels!r}")
         return labels
+
+    def _require_call(self, function: Any, inputs: Sequence[Any], args: Mapping[str, Any]) -> None:
+        try:
+            inspect.signature(function).bind(*inputs, **args)
+        except TypeError as error:
+            call = f"{len(inputs)} input{'s' * (len(inputs) != 1)} and the arguments {list(args)}"
+            raise InputError(f"{self.name} cannot take {call}: {error}") from None
 
     def _checked(self, answer: Any, given: Sequence[Layout]) -> Inferred:
         try:
@@ -105,12 +121,15 @@ def _reduction(name: str, reduce: str) -> Rule:
 
 
 def _elementwise(name: str) -> Rule:
-    return Rule(name, partial(local.elementwise, function=name), signatures.elementwise)
+    # A function's first parameter is the array library.
+    binary = len(inspect.signature(local.ELEMENTWISE[name]).parameters) == 3
+    labels: Callable[..., Labels] = signatures.binary if binary else signatures.unary
+    return Rule(name, partial(local.elementwise, function=name), labels)
 
 
 _NAMED_ALIKE = (
     *("reduce_base", "reduce_grad", "swiglu", "swiglu_halves_grad", "matmul"),
-    *("transpose", "unbind", "concat", "reshape", "broadcast_to"),
+    *("transpose", "unbind", "concat", "reshape", "broadcast_to", "with_number", "share_of_mean"),
 )
 _BUILTIN = {
     rule.name: rule
@@ -118,7 +137,6 @@ _BUILTIN = {
         *(Rule(name, getattr(local, name), getattr(signatures, name)) for name in _NAMED_ALIKE),
         *(_reduction("mean" if reduce == "avg" else reduce, reduce) for reduce in REDUCTIONS),
         *map(_elementwise, local.ELEMENTWISE),
-        Rule("divide_by", local.divide_by, signatures.along_none),
         Rule("softmax", local.softmax, signatures.along_axis),
         Rule("cumsum", local.cumsum, signatures.along_axis),
         Rule("argmax", local.argmax, signatures.argmax, dtype=np.int64),

@@ -1,5 +1,6 @@
 """The labels of each op, from its inputs' shapes and its arguments."""
 
+import cmath
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,6 +11,21 @@ from shardcheck.gpu.distributed.labels import Labels, Shape
 from shardcheck.schema.dtypes import REDUCTIONS
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.validate import axis_index, axis_set, integer, integers
+
+
+def unary(x: Shape) -> Labels:
+    return elementwise(x)
+
+
+def binary(x: Shape, y: Shape) -> Labels:
+    return elementwise(x, y)
+
+
+def with_number(x: Shape, *, function: str, number: complex, first: bool) -> Labels:
+    """Scaling commutes with adding up, so a gradient can be scaled before it is reduced."""
+    scales = function == "multiply" or (function == "divide" and not first and number != 0)
+    linear = scales and cmath.isfinite(number)
+    return Labels([range(len(x))], [range(len(x))], keeps_partial=["sum", "avg"] * linear)
 
 
 def elementwise(*shapes: Shape) -> Labels:
@@ -55,6 +71,10 @@ def reduce_base(
         # The mean of the shards' means is the mean only if the shards are equal.
         must_divide={i: x[i] for i in reduced if reduce == "avg"},
     )
+
+
+def share_of_mean(x: Shape, *, count: int, **args: Any) -> Labels:
+    return reduce_base(x, **args)
 
 
 def reduce_grad(

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from shardcheck.gpu.arithmetic import combine, conclude, identity
 from shardcheck.gpu.call import Call, Steps
 from shardcheck.gpu.collectives.buffers import fresh_copy, packed
@@ -19,11 +21,15 @@ from shardcheck.gpu.distributed.plan import Cell, moves_data, plan_for
 from shardcheck.gpu.group import RESHARD_CHECK_TAG, RESHARD_DATA_TAG, Group
 from shardcheck.gpu.splits import slices, split_counts
 from shardcheck.gpu.work import Work
+from shardcheck.schema.dtypes import is_inexact
 from shardcheck.schema.layout import Layout
+from shardcheck.schema.placements import Partial
 
 
 def reshard_block(group: Group, block: Array, source: Layout, target: Layout) -> Array:
     """This rank's block under `target`. Only ranks of the two meshes take part."""
+    if block.dtype.kind == "b":
+        source, target = _logical(source), _logical(target)
     if source == target:
         return block
     if group.rank not in coordinates(source.mesh) and group.rank not in coordinates(target.mesh):
@@ -33,6 +39,17 @@ def reshard_block(group: Group, block: Array, source: Layout, target: Layout) ->
     work: Work[Array] = Work(call, _steps(call, block, source, target))
     work.wait()
     return work.result()
+
+
+def _logical(layout: Layout) -> Layout:
+    """On booleans, the six reductions are two."""
+    placements = [
+        Partial("any" if p.reduce in ("any", "sum", "max") else "all")
+        if isinstance(p, Partial)
+        else p
+        for p in layout.placements
+    ]
+    return layout.replace(placements=placements)
 
 
 def _steps(call: Call, block: Array, source: Layout, target: Layout) -> Steps[Array]:
@@ -127,14 +144,18 @@ class _Transfer:
 
     def _fold_later(self, terms: list[Array], out: Array) -> None:
         def fold() -> None:
-            device, pending = self._call.device, terms
+            # In float32, so that an average of 16-bit floats does not overflow on the way.
+            narrow = is_inexact(out.dtype) and out.itemsize == 2
+            device = self._call.device
+            pending = [term.astype(np.float32) for term in terms] if narrow else terms
             for reduce, count in reversed(self._reductions):
                 for start in range(0, len(pending), count):
                     for term in pending[start + 1 : start + count]:
                         combine(device, reduce, pending[start], term, pending[start])
                     conclude(device, reduce, pending[start], count)
                 pending = pending[::count]
-            out[...] = pending[0]
+            with np.errstate(over="ignore"):
+                out[...] = pending[0].astype(out.dtype) if narrow else pending[0]
 
         self.first.afterwards.append(fold)
 

@@ -41,7 +41,7 @@ class Mesh:
             raise InputError(f"a mesh of shape {list(sides)} needs {size} ranks, not {len(ids)}")
         if len(set(ids)) != size:
             raise InputError(f"duplicate rank {Counter(ids).most_common(1)[0][0]} in the mesh")
-        labels = () if names is None else tuple(names)
+        labels = () if names is None else (names,) if isinstance(names, str) else tuple(names)
         if labels and not (
             all(isinstance(label, str) for label in labels)
             and len(set(labels)) == len(labels) == len(sides)

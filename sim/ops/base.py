@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
 
-from shardcheck.schema.case import Operand, StridedArray
+from shardcheck.schema.case import Case, Operand, StridedArray
 from shardcheck.schema.dtypes import DTYPES, REDUCTIONS, reductions_for
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.mesh import Mesh
@@ -37,6 +37,12 @@ class Space:
     def reductions(self, dtype: str) -> list[str]:
         allowed = self.arguments.get("reduce", REDUCTIONS)
         return [reduce for reduce in reductions_for(DTYPES[dtype]) if reduce in allowed]
+
+    def holds(self, case: Case) -> bool:
+        """For shrinking, which must not leave what the subject takes."""
+        given = [*case.args.items(), *(("split", layout.split) for layout in case.layouts)]
+        narrowed = all(value in self.arguments.get(name, [value]) for name, value in given)
+        return narrowed and self.mesh in (None, case.mesh)
 
     def draw_root(self, draw: st.DrawFn, size: int) -> int:
         return int(pick(draw, [r for r in self.arguments.get("root", range(size)) if r < size]))

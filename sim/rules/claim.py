@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -20,13 +22,14 @@ from shardcheck.schema.layout import Block, Layout
 from shardcheck.sim.bounds import EXACT, Bound, real_parts
 from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.expectation import Expected
+from shardcheck.sim.rules.values import KINDS, trial_values
 from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
 from shardcheck.sim.tensors.claims import judge_claim
 from shardcheck.sim.verdict import Verdict
 
 Terms = Sequence[HostArray]
-# A small tensor shows a fault less surely, and costs less, so it gets more trials.
-_FEWEST_TRIALS, _MOST_TRIALS, _ELEMENTS_TO_TRY = 5, 40, 2000
+# A small tensor shows a fault less surely, and costs less, so it gets more rounds of each kind.
+_MOST_ROUNDS, _ELEMENTS_TO_TRY = 4, 400
 # The noise is a quarter of sqrt(eps), and four times its largest effect is allowed.
 _NOISY_RUNS, _SPREAD = 16, 4
 
@@ -42,28 +45,59 @@ class Claim:
     dtype: DType
     inputs: Sequence[Layout]
     outputs: Sequence[Layout]
+    # The user's own values for some inputs, such as indices: from a generator and all the shapes.
+    values: Mapping[int, Callable[..., Any]] = field(default_factory=dict)
+    # False for a bare function, whose Rule says nothing of its outputs.
+    has_rule: bool = True
 
     def trials(self, seed: int) -> Iterator[list[HostArray]]:
         shapes, rng = [terms_shape(layout) for layout in self.inputs], np.random.default_rng(seed)
-        wanted = _ELEMENTS_TO_TRY // max(1, sum(map(math.prod, shapes)))
-        for trial in range(min(max(wanted, _FEWEST_TRIALS), _MOST_TRIALS)):
-            yield [_values(trial, shape, self.dtype, rng) for shape in shapes]
+        rounds = _ELEMENTS_TO_TRY // max(1, sum(map(math.prod, shapes)))
+        for kind in KINDS * min(max(rounds, 1), _MOST_ROUNDS):
+            yield [
+                self._given(i, rng) if i in self.values else trial_values(kind, s, self.dtype, rng)
+                for i, s in enumerate(shapes)
+            ]
+
+    def some_wholes(self) -> list[HostArray]:
+        """The outputs for the first values that the op takes. Raises OpFails if it takes none."""
+        plain = replace(self, inputs=[Layout(x.mesh, x.shape) for x in self.inputs])
+        *others, last = plain.trials(0)
+        for values in others:
+            with suppress(OpFails):
+                return self.on_wholes(values)
+        return self.on_wholes(last)
 
     def on_wholes(self, values: Terms) -> list[HostArray]:
-        shape = self.outputs[0].shape if self.outputs else None
         try:
-            return self._compute(values, shape)
+            return self._compute(values, self._whole_shape)
         except Exception as error:
-            shapes = " and ".join(str(list(x.shape)) for x in values)
+            shapes = " and ".join(f"{x.dtype}{list(x.shape)}" for x in values)
             raise OpFails(
-                f"{self.rule.name} fails on whole tensors of shape {shapes}: "
+                f"{self.rule.name} fails on the whole tensors {shapes}: "
                 f"{type(error).__name__}: {error}"
             ) from error
 
+    @cached_property
+    def _whole_shape(self) -> Sequence[int] | None:
+        """For an op that is told its output's shape: the rule's own, and not the claimed one."""
+        outputs = self.outputs
+        if self.has_rule and self.rule.wants_shape:
+            plain = [Layout(x.mesh, x.shape) for x in self.inputs]
+            outputs = self.rule.forward(*plain, **self.args).outputs
+        return outputs[0].shape if outputs else None
+
+    def _given(self, i: int, rng: np.random.Generator) -> HostArray:
+        values = np.asarray(self.values[i](rng, *(layout.shape for layout in self.inputs)))
+        if self.inputs[i].partial or values.shape != self.inputs[i].shape:
+            raise InputError(
+                f"input {i} is {self.inputs[i]!r}, but given values must be of its shape, "
+                f"not {list(values.shape)}, and cannot be Partial"
+            )
+        return values
+
     def judge(self, terms: Terms) -> Trial:
-        values = [
-            value_of(x, t).astype(self.dtype) for x, t in zip(self.inputs, terms, strict=True)
-        ]
+        values = [value_of(x, t).astype(t.dtype) for x, t in zip(self.inputs, terms, strict=True)]
         trial = Trial(self, terms, self.on_wholes(values))
         trial.fault = self._run_ranks(trial) or self._compare(trial, [0] * len(trial.wholes))
         if trial.fault and trial.fault.check == "values" and is_inexact(self.dtype):
@@ -84,6 +118,13 @@ class Claim:
         if len(trial.wholes) != len(self.outputs):
             message = f"the op has {len(trial.wholes)} outputs, but {len(self.outputs)} are claimed"
             return Fault("wrong", "count", message)
+        made_dtypes = [y.dtype for y in trial.wholes]
+        declared = self.rule.output_dtypes(trial.terms[0].dtype, len(made_dtypes))
+        if self.has_rule and made_dtypes != declared:
+            got, said = ([str(dtype) for dtype in side[:4]] for side in (made_dtypes, declared))
+            return Fault(
+                "wrong", "declared", f"the op gives {got}, but its rule's dtype says {said}"
+            )
         for rank in self.inputs[0].mesh.ranks:
             try:
                 made = trial.made[rank] = self._compute([b[rank] for b in blocks], shapes.get(rank))
@@ -98,7 +139,7 @@ class Claim:
     def _compare(self, trial: Trial, sensitivities: Sequence[Any]) -> Fault | None:
         for i, (layout, whole) in enumerate(zip(self.outputs, trial.wholes, strict=True)):
             blocks = {rank: made[i] for rank, made in trial.made.items()}
-            bound = _bound(layout, blocks, whole, sensitivities[i])
+            bound = _bound(layout, blocks, whole, self.dtype, sensitivities[i])
             name = f"output {i}" if len(self.outputs) > 1 else "the output"
             if fault := judge_claim(
                 name, layout, blocks, Expected(widen(whole), whole.dtype, bound)
@@ -111,9 +152,11 @@ class Claim:
         """How far noise on the inputs moves each output: much, where its terms cancel."""
         rng, moved = np.random.default_rng(0), [np.zeros(y.shape) for y in wholes]
         for _ in range(_NOISY_RUNS):
-            noise = [1 + _root_eps(x.dtype) / _SPREAD * rng.uniform(-1, 1, x.shape) for x in values]
-            noisy = [(x * by).astype(x.dtype) for x, by in zip(values, noise, strict=True)]
-            for i, y in enumerate(self.on_wholes(noisy)):
+            try:
+                shaken = self.on_wholes([_shaken(x, rng) for x in values])
+            except OpFails:
+                continue
+            for i, y in enumerate(shaken):
                 if is_inexact(y.dtype) and y.shape == wholes[i].shape:
                     moved[i] = np.fmax(moved[i], _SPREAD * np.abs(widen(y) - widen(wholes[i])))
         return moved
@@ -142,25 +185,11 @@ class Trial:
         return Verdict(case, self.fault, outputs=outputs, wholes=wholes)
 
 
-def _values(trial: int, shape: tuple[int, ...], dtype: DType, rng: np.random.Generator) -> Any:
-    kind = trial % 5
-    if dtype.kind == "b":
-        # `any` and `all` show a fault only where nearly all values agree.
-        lone = np.arange(math.prod(shape)).reshape(shape) == rng.integers(max(1, math.prod(shape)))
-        chance = rng.random(shape)
-        return np.asarray([chance < 0.5, lone, ~lone, chance < 0.125, chance > 0.125][kind])
-    if dtype.kind == "c":
-        real = np.dtype(np.float32)
-        parts = [_values(trial, shape, real, rng) for _ in range(2)]
-        return np.asarray(parts[0] + 1j * parts[1]).astype(dtype)
-    signs = rng.choice([-1, 1], shape)
-    if kind < 3 or not is_inexact(dtype):
-        # Signs alone keep a long product finite; zeros and ties are a case of their own.
-        sizes = [rng.integers(1, 4, shape), 1, rng.integers(0, 2, shape)][kind % 3]
-        return np.asarray(signs * sizes).astype(dtype)
-    return np.asarray(
-        rng.standard_normal(shape) if kind == 3 else 2 ** rng.uniform(-1, 1, shape), dtype
-    )
+def _shaken(x: HostArray, rng: np.random.Generator) -> HostArray:
+    if not is_inexact(x.dtype):
+        return x
+    noise = 1 + _root_eps(x.dtype) / _SPREAD * rng.uniform(-1, 1, x.shape)
+    return np.asarray(x * noise).astype(x.dtype)
 
 
 def _root_eps(dtype: DType) -> float:
@@ -168,7 +197,9 @@ def _root_eps(dtype: DType) -> float:
 
 
 @np.errstate(all="ignore")
-def _bound(layout: Layout, blocks: Mapping[int, HostArray], whole: HostArray, moved: Any) -> Bound:
+def _bound(
+    layout: Layout, blocks: Mapping[int, HostArray], whole: HostArray, drawn: DType, moved: Any
+) -> Bound:
     """Rounding is of the order of eps and a wrong claim of the order of 1: halfway is sqrt(eps)."""
     if not is_inexact(whole.dtype):
         return EXACT
@@ -181,7 +212,8 @@ def _bound(layout: Layout, blocks: Mapping[int, HostArray], whole: HostArray, mo
         if "prod" in layout.partial.values():
             loose = loose | np.isinf(pieces).any(axes)
     floor = math.sqrt(float(ml_dtypes.finfo(whole.dtype).smallest_normal))
-    limit = np.where(loose, np.inf, _root_eps(whole.dtype) * (size + floor) + moved)
+    root_eps = max(_root_eps(dtype) for dtype in (whole.dtype, drawn) if is_inexact(dtype))
+    limit = np.where(loose, np.inf, root_eps * (size + floor) + moved)
     if real_parts(whole) is not whole:
         limit, loose = limit[..., None], loose[..., None]
     source = "sqrt(eps) of the value and its pieces, plus what that much noise on the inputs moves"

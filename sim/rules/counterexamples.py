@@ -12,6 +12,7 @@ import numpy as np
 from shardcheck.reference.layouts import block_shapes
 from shardcheck.schema.dtypes import dtype_name
 from shardcheck.schema.layout import Layout
+from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.rules.claim import Claim, OpFails, Trial
 from shardcheck.sim.simplify import descend, oddness
@@ -40,12 +41,19 @@ class Tally:
 
 
 def refute(claim: Claim, seed: int, tally: Tally | None = None) -> Trial | None:
+    """Values that the op refuses, such as a singular matrix, are passed over, unless all are."""
+    tally = tally or Tally()
+    before = tally.trials
     for terms in claim.trials(seed):
-        trial = claim.judge(terms)
-        if tally:
-            tally.trials, tally.blind = tally.trials + 1, tally.blind + trial.is_blind
+        try:
+            trial = claim.judge(terms)
+        except OpFails:
+            continue
+        tally.trials, tally.blind = tally.trials + 1, tally.blind + trial.is_blind
         if trial.fault:
             return trial
+    if tally.trials == before:
+        claim.some_wholes()
     return None
 
 
@@ -66,12 +74,13 @@ def minimal_for_claim(found: Trial, seed: int) -> Trial:
     # Other shapes would not have the claimed outputs' shapes or number, which are the fault.
     fixed = found.fault is not None and found.fault.check in ("shape", "count")
     start = [*found.claim.inputs, *found.claim.outputs]
-    return _minimal(found, start, [smaller_meshes if fixed else smaller], claim_of, seed)[1]
+    steps = [smaller_meshes if fixed else smaller]
+    return _minimal(found, start, steps, lambda layouts: refute(claim_of(layouts), seed))[1]
 
 
 def _reshaped_outputs(claim: Claim) -> list[Layout] | None:
     try:
-        wholes = claim.on_wholes([np.ones(x.shape, claim.dtype) for x in claim.inputs])
+        wholes = claim.some_wholes()
     except OpFails:
         return None
     pairs = list(zip(claim.outputs, wholes, strict=False))
@@ -105,7 +114,25 @@ class Question:
     def is_reverse(self) -> bool:
         return len(self.layouts) > len(self.like.inputs)
 
-    def answer(self) -> Claim:
+    def refuted(self, seed: int, tally: Tally) -> Trial | None:
+        try:
+            claim = self._answer()
+        except NotImplementedError as refusal:
+            tally.declined, tally.last_refusal = tally.declined + 1, str(refusal)
+            return None
+        except Exception as error:
+            inputs = self.layouts[: len(self.like.inputs)]
+            if not _takes(self.like, [x.shape for x in inputs]):
+                return None
+            claim = dataclasses.replace(self.like, inputs=inputs, outputs=[])
+            trial, kind = Trial(claim, next(claim.trials(seed)), []), type(error).__name__
+            trial.fault = Fault("error", kind, f"the rule has no valid answer: {kind}: {error}")
+            tally.trials += 1
+            return trial
+        tally.answers += 1
+        return refute(claim, seed, tally)
+
+    def _answer(self) -> Claim:
         rule, args, count = self.like.rule, self.like.args, len(self.like.inputs)
         inputs, outputs = self.layouts[:count], self.layouts[count:]
         if self.is_reverse:
@@ -122,19 +149,12 @@ def search_rule(
     rng = np.random.default_rng(seed)
     for _ in range(examples):
         question = _draw_question(like, space, rng)
-        try:
-            claim = question.answer()
-        except (ValueError, NotImplementedError) as refusal:
-            tally.declined, tally.last_refusal = tally.declined + 1, str(refusal)
-            continue
-        tally.answers += 1
-        if found := refute(claim, seed, tally):
+        if found := question.refuted(seed, tally):
             layouts, found = _minimal(
                 found,
                 question.layouts,
                 [smaller_meshes, smaller_shapes, plainer_layouts],
-                lambda layouts: Question(like, layouts).answer(),
-                seed,
+                lambda layouts: Question(like, layouts).refuted(seed, Tally()),
             )
             return Question(like, layouts), found
     return None
@@ -153,16 +173,27 @@ def _draw_question(like: Claim, space: Space, rng: np.random.Generator) -> Quest
         shapes = varied
     can_reverse = bool(like.rule.labels or like.rule.infer_reverse)
     if not can_reverse or pick(range(4)):
-        return Question(like, [drawing.layout(shape) for shape in shapes])
+        return Question(like, _undrawn(like, [drawing.layout(shape) for shape in shapes]))
     inputs = [Layout(drawing.mesh, shape) for shape in shapes]
     outputs = _outputs_of(like, inputs)
     return Question(like, [*inputs, *(drawing.layout(y.shape) for y in outputs)])
 
 
+def _undrawn(like: Claim, inputs: Layouts) -> Layouts:
+    """Values that the user gives are whole, so those inputs are never Partial."""
+    return [
+        x.replace(placements={a: p for a, p in enumerate(x.placements) if a not in x.partial})
+        if i in like.values
+        else x
+        for i, x in enumerate(inputs)
+    ]
+
+
 def _outputs_of(like: Claim, inputs: Layouts) -> Layouts:
     try:
         return like.rule.forward(*inputs, **like.args).outputs
-    except (ValueError, NotImplementedError):
+    except Exception:
+        # The rule does not take these shapes, which were only a guess.
         return []
 
 
@@ -176,8 +207,7 @@ def _minimal(
     found: Trial,
     start: Layouts,
     steps: Sequence[Callable[[Layouts], Iterator[Layouts]]],
-    claim_of: Callable[[Layouts], Claim],
-    seed: int,
+    refuted: Callable[[Layouts], Trial | None],
 ) -> tuple[Layouts, Trial]:
     def keep(trial: Trial | None) -> bool:
         nonlocal found
@@ -187,8 +217,8 @@ def _minimal(
 
     def still_refuted(layouts: Layouts) -> bool:
         try:
-            return keep(refute(claim_of(layouts), seed))
-        except (ValueError, NotImplementedError):
+            return keep(refuted(layouts))
+        except OpFails:
             return False
 
     def still_wrong(terms: Sequence[np.ndarray]) -> bool:
@@ -197,8 +227,13 @@ def _minimal(
         except OpFails:
             return False
 
+    def plainer(terms: Sequence[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
+        given = found.claim.values
+        return (new for new in plainer_terms(terms) if all(new[i] is terms[i] for i in given))
+
     layouts = descend(start, steps, _weight, still_refuted)
-    descend(found.terms, [plainer_terms], lambda terms: (sum(map(oddness, terms)),), still_wrong)
+    if found.wholes:
+        descend(found.terms, [plainer], lambda terms: (sum(map(oddness, terms)),), still_wrong)
     return layouts, found
 
 

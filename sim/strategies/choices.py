@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 T = TypeVar("T")
 
+# Hypothesis mixes in any literals of the loaded source files that lie in a draw's range, so a
+# seed's cases would change with each import. No literal lies this far out.
+_BASE = 3**30
 # More than any case has draws.
 _labels = itertools.cycle(range(1, 129))
 
@@ -29,7 +32,7 @@ class _Below(st.SearchStrategy[int]):
         return self._own_label
 
     def do_draw(self, data: Any) -> int:
-        return int(data.draw_integer(0, self._count - 1))
+        return int(data.draw_integer(_BASE, _BASE + self._count - 1)) - _BASE
 
 
 _below = functools.lru_cache(maxsize=8192)(_Below)

@@ -37,18 +37,26 @@ def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
     meeting = pick(draw, (2, mesh.size, max((1, *shape)), max(1, math.prod(shape))))
     source = draw_source(draw, drawing.dtype, meeting)
     terms = [source.values(terms_shape(layout)) for layout in layouts]
+    terms = terms[:1] * len(terms) if call.alike else terms
+    lay_out = source.laid_out if space.forms_groups else _alike_by_shape(source.laid_out)
     return Case(
         op.name,
         mesh,
         mesh.axis_indices(None),
-        blocks_by_rank(
-            mesh, layouts, terms[:1] * len(terms) if call.alike else terms, source.laid_out
-        ),
+        blocks_by_rank(mesh, layouts, terms, lay_out),
         call.args,
         options={name: pick(draw, values) for name, values in space.options.items()},
         schedule=draw_seed(draw),
         layouts=layouts,
     )
+
+
+def _alike_by_shape(
+    lay_out: Callable[[HostArray], StridedArray],
+) -> Callable[[HostArray], StridedArray]:
+    """NumPy adds in the order of memory, so copies agree bit for bit only if they lie alike."""
+    strides: dict[Shape, tuple[int, ...]] = {}
+    return lambda x: StridedArray(x, strides.setdefault(x.shape, lay_out(x).strides))
 
 
 def draw_tensor_mesh(draw: st.DrawFn, ranks: int) -> Mesh:

@@ -9,7 +9,7 @@ import numpy as np
 from shardcheck.schema.case import StridedArray, c_strides
 from shardcheck.schema.dtypes import DType, HostArray
 
-VALUE_KINDS = ("small", "typical", "constant", "ties", "near_one", "wide", "special")
+VALUE_KINDS = ("small", "typical", "constant", "ties", "near_one", "wide", "special", "one_sided")
 LAYOUTS = ("contiguous", "fortran", "strided", "transposed", "padded", "reversed")
 # "mixed" gives each array a layout of its own.
 LAYOUT_PLANS = ("contiguous",) * 4 + LAYOUTS[1:] + ("mixed",) * 3
@@ -24,6 +24,7 @@ class ValueSource:
         self._rng, self._dtype, self._kind, self._layout = rng, dtype, kind, layout
         self._terms = terms
         self._constant = rng.uniform(0.1, 2)
+        self._side, self._far_share = rng.choice([-1, 1]), rng.choice([0, 0.5, 1])
         self._true_share = rng.choice([0.5, 0.5 / terms, 1 - 0.5 / terms])
 
     def array(self, shape: Sequence[int]) -> StridedArray:
@@ -61,6 +62,9 @@ class ValueSource:
             return rng.choice(
                 [info.min, info.max, info.max - 1, 0, 1, (2**53 + 1) % info.max], shape
             )
+        if self._kind == "one_sided":
+            end = info.min if self._side < 0 else info.max
+            return end - self._side * rng.integers(0, 1 + 9 * (self._far_share < 1), shape)
         if self._kind == "ties":
             return rng.integers(-1, 2, shape)
         return self._small(shape, 100 if self._kind == "typical" else 3)
@@ -76,6 +80,10 @@ class ValueSource:
             return rng.choice([-1.0, -0.0, 0.0, 1.0], shape)
         if self._kind == "near_one":
             return 1 + rng.random(shape) / 4
+        if self._kind == "one_sided":
+            # Beyond any number that a subject might take for the identity of max or min.
+            huge = float(info.max) * rng.uniform(0.25, 1, shape)
+            return self._side * np.where(rng.random(shape) < self._far_share, np.inf, huge)
         normal = rng.standard_normal(shape)
         if self._kind == "wide":
             return normal * 2.0 ** rng.integers(info.minexp // 2, info.maxexp // 2, shape)

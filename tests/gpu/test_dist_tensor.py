@@ -85,6 +85,35 @@ def test_an_array_on_the_left_does_not_loop_over_the_tensor():
     assert results(body, 2) == [(X.T @ (X * X)).tolist()] * 2
 
 
+def test_sixteen_bit_floats_are_computed_in_float32():
+    def body(group):
+        def half(value, placement):
+            return dist.from_full(group, np.full(4, value, np.float16), PAIR, [placement])
+
+        tiny, big = (
+            dist.from_full(group, value, PAIR) for value in (np.float32(2**-26), np.float64(2**20))
+        )
+        found = [
+            dist.mean(half(40_000, Shard(0))),
+            half(40_000, Partial("avg")),
+            half(60_000, Shard(0)) / 120_000,
+            tiny * half(2**14, Shard(0)),
+            dist.max(half(1, Shard(0))) * big,
+        ]
+        return [(y.full().max().item(), y.dtype.name) for y in found]
+
+    halves = [(value, "float16") for value in (40_000, 40_000, 0.5, 2**-12)]
+    assert results(body, 2) == [[*halves, (2**20, "float64")]] * 2
+
+
+def test_block_slices_say_which_part_a_rank_holds():
+    layout = Layout(GRID, X.shape, [Shard(0), Shard(1)])
+    assert [dist.block_slices(layout, rank) for rank in (2, 4)] == [
+        (slice(2, 3), slice(0, 2)),
+        None,
+    ]
+
+
 def test_astype_reduces_a_partial_first():
     def body(group):
         x = dist.from_local(group, np.array([0.75]), PAIR, [Partial()])
@@ -173,6 +202,10 @@ BAD_CALLS = {
     "has different mesh from input 0": lambda g: tensor(g) * sharded(g, [1]),
     "dtypes differ": lambda g: tensor(g) + tensor(g, dtype=np.float32),
     "0.5 is not a value of int64": lambda g: tensor(g, dtype=int) * 0.5,
+    "is not a value of int64": lambda g: tensor(g, dtype=int) * 2**70,
+    "add cannot take 1 input": lambda g: dist.run("add", tensor(g)),
+    "unexpected keyword argument 'dim'": lambda g: dist.run("sum", tensor(g), dim=0),
+    "keyword argument 'reduce'": lambda g: dist.gradient(dist.sum, [tensor(g)], 1, reduce="max"),
     "exp does not take int64": lambda g: dist.exp(tensor(g, dtype=int)),
     "unsupported reduction operation 'avg'": lambda g: tensor(g, dtype=int).reshard(
         {0: Partial("avg")}

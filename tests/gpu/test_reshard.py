@@ -51,6 +51,7 @@ def test_each_pair_sends_what_its_collective_does(source, target, each, world):
         ([S0, S1], [Partial("prod"), P]),
         ([P, R], [P, S1]),
         ([P, S0], [P, P]),
+        ([R, P], [Partial("avg"), P]),
     ],
 )
 def test_these_send_nothing_at_all(source, target):
@@ -111,6 +112,20 @@ def test_ranks_outside_the_meshes_need_not_take_part():
 
     total = float((X * X).sum())
     assert [result for result, *_ in traffic(body, 4)] == [None, total, None, total]
+
+
+def test_a_partial_sum_of_booleans_is_a_partial_any():
+    assert sent([P], [Partial("any")], x=X > 5) == [({}, 0)] * 4
+
+
+def test_a_gradient_is_scaled_before_it_is_reduced():
+    def body(group):
+        w, dw = (dist.from_full(group, X, ROW, [placement]) for placement in (S0, P))
+        return (w - 0.5 * dw).local.tolist()
+
+    halves = np.split(X / 2, 4)
+    expected = [(halves[rank].tolist(), *to_each_peer(N // 4)[rank]) for rank in range(4)]
+    assert traffic(body, 4) == expected
 
 
 def test_a_mean_of_uneven_shards_moves_nothing():

@@ -16,6 +16,9 @@ CALLS = [
     ("reduce_grad", [(6,), (6, 4)], {"axis": 1, "reduce": "max"}),
     ("divide", [(6, 1, 4), (5, 1)], {}),
     ("abs", [(6, 4)], {}),
+    ("with_number", [(6, 4)], {"function": "divide", "number": -3.0, "first": False}),
+    ("with_number", [(6, 4)], {"function": "divide", "number": 3.0, "first": True}),
+    ("with_number", [(6, 4)], {"function": "add", "number": 3.0, "first": False}),
     ("swiglu", [(6, 4)], {}),
     ("swiglu", [(6, 4), (4,)], {}),
     ("matmul", [(2, 1, 6, 4), (3, 6, 5)], {"trans_x": True}),
@@ -105,10 +108,19 @@ def test_a_repeated_label_is_never_split():
     assert sc.check_rule(trace, [(4, 4)], examples=30).cases == 30
 
 
-def test_a_block_that_breaks_its_rule_s_promise_is_refused():
-    lying = dist.Rule("lying", lambda x: x[:1], lambda x: dist.Labels(["i"], ["i"]))
-    texts = refusals(lambda g: dist.run(lying, dist.from_full(g, np.ones(4), Mesh([2]))), 2)
-    assert all("made float64[1] on host on this rank, but its rule promised" in t for t in texts)
+@pytest.mark.parametrize(
+    ("local", "cause"),
+    [
+        (lambda x: x[:0], "on rank 0: mine made float64[0] on host, but its rule promised"),
+        (lambda x: x - x.max(), "on rank 1: zero-size array"),
+    ],
+)
+def test_a_user_s_op_that_fails_on_one_rank_fails_on_all(local, cause):
+    rule = dist.Rule("mine", local, lambda x: dist.Labels(["i"], ["i"]))
+    (text,) = set(
+        refusals(lambda g: dist.run(rule, dist.from_full(g, np.ones(1), Mesh([2]), [Shard(0)])), 2)
+    )
+    assert cause in text
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,67 @@ def test_an_unsound_claim_gets_a_minimal_counterexample(op, given, claimed, mini
     assert evidence.ranks[0].inputs.partition("[")[2].startswith(minimal[1:])
 
 
+@pytest.mark.parametrize(
+    ("op", "partial", "dtype"),
+    [("max", {}, "int64"), ("min", {0: "max"}, "int8"), (lambda x: (x > 0).any(), {}, "float64")],
+)
+def test_shards_that_would_look_alike_are_told_apart(op, partial, dtype):
+    given, claimed = layout([512], [0]), layout([], [], partial)
+    assert finding(sc.check_claim, op, given, claimed, dtype=dtype).status == "wrong"
+
+
+def test_a_fault_that_needs_large_values_is_found():
+    x = layout([8], [-1], {0: "sum"})
+    assert finding(sc.check_claim, lambda a: np.clip(a, -1000, 1000), x, x).status == "wrong"
+
+
+def test_a_reshape_is_held_to_its_argument_and_not_to_the_claim():
+    given, claimed = layout([4, 6], [0, -1]), layout([2, 12], [0, -1])
+    record = finding(sc.check_claim, "reshape", given, claimed, {"shape": [24]})
+    assert "has shape [2, 12], expected [24]" in record.message
+
+
+def test_an_answer_that_is_no_layout_is_a_finding_and_no_refusal():
+    def infer(x, y):
+        both = [
+            max(pair) for pair in zip(*(map(np.max, t.dims_mapping) for t in (x, y)), strict=True)
+        ]
+        merged = Layout.from_dims_mapping(x.mesh, x.shape, both)
+        return [merged, merged], [merged]
+
+    record = finding(sc.check_rule, dist.Rule("my_add", np.add, infer=infer), [(4, 6)] * 2)
+    assert (record.status, "mesh axis is used twice" in record.message) == ("error", True)
+    with pytest.raises(sc.InputError, match="invalid placement"):
+        dist.Labels(["ij"], ["i"], reduce="mean")
+
+
+def test_a_rule_is_held_to_its_dtypes():
+    def labels(x):
+        return dist.Labels(["i."], ["i", "i"])
+
+    def best(x):
+        return x.max(1), x.argmax(1)
+
+    assert "dtype says" in finding(sc.check_rule, dist.Rule("best", best, labels), [(4, 6)]).message
+    declared = dist.Rule("best", best, labels, dtype=[None, "int64"])
+    assert sc.check_rule(declared, [(4, 6)], examples=20).cases == 20
+
+
+def test_an_input_of_indices_takes_the_user_s_values():
+    def rule(table_axes):
+        labels = dist.Labels([table_axes, "n"], ["nw"])
+        return dist.Rule("embedding", lambda table, ids: table[ids], lambda *shapes: labels)
+
+    ids = {"values": {1: lambda rng, table, ids: rng.integers(table[0], size=ids)}, "examples": 30}
+    assert sc.check_rule(rule(".w"), [(9, 4), (5,)], **ids).cases == 30
+    assert finding(sc.check_rule, rule("vw"), [(9, 4), (5,)], **ids).evidence.mesh_shape == (2,)
+
+
+def test_values_that_the_op_refuses_are_passed_over():
+    x = layout([6, 2, 2], [0, -1, -1])
+    assert sc.check_claim(np.linalg.inv, x, x).status == "pass"
+
+
 def test_shrinking_does_not_trade_the_fault_for_uneven_shards():
     def biased_mean(x):
         return x.mean() + (x.size > 8)

@@ -1,9 +1,12 @@
 """The generators reach what breaks real systems."""
 
 import itertools
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import run
 from drawing import drawn_cases
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
@@ -77,6 +80,14 @@ def test_edge_cases_of_layouts_are_reached(op, own):
     wanted = (EVERYWHERE - {"several groups"}) | OF_LAYOUTS | own
     assert wanted - set().union(*map(edge_cases, found)) == set()
     assert {sum(side > 1 for side in case.mesh.shape) for case in found} == {0, 1, 2, 3}
+
+
+def test_a_seed_s_cases_do_not_depend_on_what_is_imported():
+    Path("numbers_in_source.py").write_text(f"NUMBERS = {list(range(100, 420))}")
+    check = "print(sc.check('sum', examples=30, ranks=2, device='host').drawn)"
+    scripts = (f"import shardcheck as sc{more}; {check}" for more in ("", ", numbers_in_source"))
+    first, second = (run([sys.executable, "-c", script]).stdout for script in scripts)
+    assert first == second != ""
 
 
 def test_one_rank_averaging_an_odd_length_of_bfloat16_is_reached():

@@ -40,6 +40,15 @@ def test_a_partial_may_pass_through_a_float_sum():
     assert sc.check("sum", my_sum, device="host", dtypes=floats, partial=["sum"]).cases == 200
 
 
+@pytest.mark.parametrize("start", [-1e9, np.finfo(np.float32).min])
+def test_a_finite_identity_for_empty_shards_is_found(start):
+    def my_max(comm, x):
+        pending = [p if p == Replicate() else Partial("max") for p in x.layout.placements]
+        return Block(x.local.max(initial=start), sc.Layout(x.layout.mesh, [], pending))
+
+    assert shrunk("max", my_max, dtypes=["float32"], partial=[None])[0].status == "wrong"
+
+
 def test_a_partial_of_another_kind_is_found():
     record, case = shrunk("sum", my_sum, dtypes=["int32"])
     assert (case.mesh.shape, case.layouts[0].shape) == ((2,), ())
@@ -64,6 +73,17 @@ def on_rank_1(change):
 def test_each_broken_promise_is_named(change, cause):
     record, case = shrunk("sum", on_rank_1(change), **EVERY_SUM)
     assert (cause in record.message, case.mesh.size) == (True, 2)
+
+
+def test_a_block_without_a_layout_is_named():
+    record, _ = shrunk("sum", lambda comm, x: Block(x.local, x.layout.placements))
+    assert "a tuple in place of its Layout" in record.message
+
+
+def test_shrinking_keeps_to_what_the_subject_takes():
+    narrowed = {"mesh": "2x2", "split": ["balanced"], "partial": ["max"], "dtypes": ["int32"]}
+    _, case = shrunk("sum", my_sum, **narrowed)
+    assert (case.mesh.shape, case.layouts[0].split) == ((2, 2), "balanced")
 
 
 def test_an_input_must_be_left_alone():
@@ -107,7 +127,7 @@ def test_a_partial_max_marked_as_a_sum(replace_rule):
 
 
 def test_a_partial_that_passes_through_abs(replace_rule):
-    replace_rule("abs", labels=altered(signatures.elementwise, keeps_partial=True))
+    replace_rule("abs", labels=altered(signatures.unary, keeps_partial=True))
     _, case = shrunk("elementwise", function=["abs"])
     assert (case.mesh.size, case.layouts[0].shape) == (2, ())
 
