@@ -17,11 +17,15 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Both end a job that has run for this many seconds.
 export MPIEXEC_TIMEOUT ?= 1800
 
-.PHONY: report test lint kernels wheel-check install
+.PHONY: report soak test lint kernels wheel-check install
 
 # 100 cases of each op in each world, or on a slow machine as many as fit in the time.
 report: install
 	$(RUN) shardcheck run --examples 100 --time 150 --out $(OUT)
+
+soak: install
+	$(RUN) shardcheck run --world sim --examples 2000 --out $(OUT)/soak-sim
+	$(RUN) shardcheck run --world mpi --examples 100 --out $(OUT)/soak-mpi
 
 test: install
 	$(RUN) mpirun -n $(RANKS) pytest --junitxml=$(OUT)/junit.xml $(ARGS)

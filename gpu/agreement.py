@@ -17,3 +17,11 @@ def agreeing(group: Group, name: str, members: Sequence[int] | None = None) -> I
     with call.checking():
         yield call
     Work(call, call.agree()).wait()
+
+
+def refuse(group: Group, problem: Exception) -> Work[None]:
+    """Stands in for this rank's next collective on the group, which then fails on every rank."""
+    call = Call(group, "a refusal")
+    with call.checking():
+        raise problem
+    return Work(call, call.agree())

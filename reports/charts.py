@@ -93,6 +93,18 @@ def dtype_chart(by_op: pd.DataFrame) -> str:
     return _svg(axes)
 
 
+def step_chart(label: str, values: pd.Series) -> str:
+    axes = _axes(height=2.4)
+    axes.plot(values.index, values, "o-", color=_COLOURS[0], markersize=4)
+    axes.set(xlabel="step", ylabel=_label(label))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    if label == "error/bound":
+        axes.axhline(1, color=_LIMIT_COLOUR, linewidth=1)
+        axes.set_ylim(bottom=0)
+    return _svg(axes)
+
+
 def _axes(height: float = 3.0) -> Axes:
     return Figure(figsize=(5.4, height), layout="constrained").add_subplot()
 

@@ -30,6 +30,11 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
             "meshes": None if meshes.empty else charts.mesh_chart(meshes),
             "dtypes": charts.dtype_chart(drawn["dtype"]) if "dtype" in drawn else None,
         }
+        runs = [
+            (record, {k: charts.step_chart(k, v) for k, v in tables.by_step(record).items()})
+            for record in records
+            if record.series
+        ]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -56,6 +61,7 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         ],
         unsupported=_reasons(records),
         charts=pictures,
+        runs=runs,
         drawn=drawn,
     )
     path = folder / "report.html"

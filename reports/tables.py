@@ -92,3 +92,11 @@ def _natural_order(label: str) -> tuple[int, str]:
     return label.count("x") if _is_mesh(label) else 0, re.sub(
         r"\d+", lambda m: m[0].zfill(6), label
     )
+
+
+def by_step(record: Record) -> dict[str, pd.Series]:
+    """Each of a run's figures, with steps counted from 1."""
+    return {
+        label: pd.Series(values, range(1, len(values) + 1), float)
+        for label, values in record.series.items()
+    }

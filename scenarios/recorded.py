@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from recordings.base import Checked
+from recordings.data_norm import check_data_norm
+from recordings.dense_mm_net import check_constant_input, check_small_steps
 from recordings.layouts import check_layouts
 from recordings.sparse_allreduce import check_sparse_allreduce
 from recordings.spmd_rules import check_spmd_rules
@@ -21,6 +23,10 @@ READERS: dict[str, Callable[[Path], Iterator[Checked]]] = {
     "sparse_allreduce.jsonl": check_sparse_allreduce,
     "spmd_rules.jsonl": check_spmd_rules,
     "layouts.json": check_layouts,
+    "data_norm.jsonl": check_data_norm,
+    "densemm_onehot.json": check_small_steps,
+    "densemm_unnormalised.json": check_small_steps,
+    "densemm_constant_input.json": check_constant_input,
 }
 
 
@@ -43,7 +49,9 @@ def _check_file(file: Path) -> int:
     total = failed = 0
     places: dict[str, int] = {}
     kinds: Counter[str] = Counter()
-    for name, problems, tags in READERS[file.name](file):
+    largest: dict[str, float] = {}
+    for name, problems, tags, figures in READERS[file.name](file):
+        largest |= {k: max(value, largest.get(k, 0)) for k, value in (figures or {}).items()}
         kinds.update(tags)
         total, failed = total + 1, failed + any(problems.values())
         for place, problem in problems.items():
@@ -57,6 +65,8 @@ def _check_file(file: Path) -> int:
         print(f"  {place}: {matched} matched")
     for kind, count in sorted(kinds.items()):
         print(f"  {kind}: {count}")
+    for label, value in largest.items():
+        print(f"  {label}: {value:.2g}")
     return failed
 
 

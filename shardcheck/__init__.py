@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardcheck import dist, gpu, strategies
+    from shardcheck import dist, gpu, strategies, training
     from shardcheck.api import check, replay, run_ranks
     from shardcheck.rule_api import check_claim, check_rule
     from shardcheck.schema.errors import Finding, InputError, Unsupported
@@ -37,6 +37,7 @@ __all__ = [
     "replay",
     "run_ranks",
     "strategies",
+    "training",
 ]
 
 # Every pytest run loads this package with its plugin, so each name is imported on first use.

@@ -149,6 +149,8 @@ def _in_world(world: str, task: Callable[[], T]) -> T:
 
 
 def _name_of(thing: Any) -> str:
+    if isinstance(thing, partial):
+        return _name_of(thing.func)
     return str(getattr(thing, "__name__", None) or type(thing).__name__)
 
 

@@ -33,6 +33,8 @@ class Bound:
     limit: HostArray | None = None
     # Where some legal order of operations overflows, so that an infinity or NaN is no fault.
     may_overflow: HostArray | bool = False
+    # Whether the limit is on the RMS error of each row, and not on each element.
+    by_row: bool = False
 
 
 EXACT = Bound("equality: no rounding is involved")
@@ -59,6 +61,13 @@ def _format(dtype: DType) -> _Format:
 def real_parts(x: HostArray) -> HostArray:
     """A complex array as real ones, on a new last axis."""
     return np.stack([x.real, x.imag], axis=-1) if x.dtype.kind == "c" else x
+
+
+def row_rms(errors: Any) -> Any:
+    """Along the last axis, which stays, with length 1."""
+    if not np.ndim(errors):
+        return np.abs(errors)
+    return np.sqrt(np.square(errors).sum(axis=-1, keepdims=True) / max(1, errors.shape[-1]))
 
 
 @np.errstate(all="ignore")

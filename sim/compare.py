@@ -1,7 +1,7 @@
 """Compares one rank's output with the reference: kind, dtype, shape, values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from shardcheck.schema.case import arrays_in
 from shardcheck.schema.dtypes import DType, HostArray, is_inexact
 from shardcheck.schema.layout import Block
 from shardcheck.schema.sparse import SparseTensor
-from shardcheck.sim.bounds import EXACT, Bound, real_parts
+from shardcheck.sim.bounds import EXACT, Bound, real_parts, row_rms
 from shardcheck.sim.on_rank import Foreign
 
 
@@ -24,14 +24,24 @@ class Comparison:
     ratio: float | None = None
     # Of the first wrong value.
     index: tuple[int, ...] = ()
+    # Where its bound comes from.
+    source: str = ""
 
 
-def compare(got: Any, expected: Any, dtype: DType, bound: Bound) -> Comparison:
+def compare(got: Any, expected: Any, dtype: DType, bound: Any) -> Comparison:
+    """For a list, `bound` may be a list too."""
     if kind_of(got) != kind_of(expected):
         return Comparison("type", f"returned {kind_of(got)}, expected {kind_of(expected)}")
     if isinstance(expected, list):
-        parts = [compare(a, b, dtype, bound) for a, b in zip(got, expected, strict=True)]
-        return max(parts, key=lambda part: (part.check is not None, part.ratio or 0))
+        bounds = bound if isinstance(bound, list) else [bound] * len(got)
+        parts = [compare(a, b, dtype, one) for a, b, one in zip(got, expected, bounds, strict=True)]
+        ratio = max((part.ratio for part in parts if part.ratio is not None), default=None)
+        for i, part in enumerate(parts):
+            if part.check:
+                return replace(
+                    part, text=f"in item {i}, " * (len(got) > 1) + part.text, ratio=ratio
+                )
+        return Comparison(ratio=ratio)
     if got.dtype != dtype:
         return Comparison("dtype", f"dtype is {got.dtype}, expected {dtype}")
     if got.shape != expected.shape:
@@ -88,10 +98,15 @@ def compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Compari
         if got.dtype == expected.dtype and got.tobytes() == expected.tobytes():
             return Comparison()
         wrong = _bits_differ(got, expected)
-        return _first_difference(wrong, got, expected) if wrong.any() else Comparison()
+        if not wrong.any():
+            return Comparison()
+        return replace(_first_difference(wrong, got, expected), source=bound.source)
     a, b = real_parts(widen(got)), real_parts(expected)
     limit, error = np.broadcast_to(bound.limit, b.shape), np.abs(a - b)
     finite = np.isfinite(a) & np.isfinite(b)
+    each = np.where(finite, error, 0)
+    if bound.by_row:
+        error = np.broadcast_to(row_rms(each), b.shape)
     right = np.where(finite, error <= limit, (a == b) | np.isnan(a) & np.isnan(b))
     # An infinite limit: the reference itself overflowed, so it says nothing.
     right |= bound.may_overflow & (~np.isfinite(a) | ~np.isfinite(limit))
@@ -99,12 +114,16 @@ def compare_values(got: HostArray, expected: HostArray, bound: Bound) -> Compari
     ratio = float(min((error[rounded] / limit[rounded]).max(), 1e300)) if rounded.any() else None
     if right.all():
         return Comparison(ratio=ratio)
+    if bound.by_row and b.ndim:
+        # A row is wrong as a whole; its worst element is the one to show.
+        right |= finite & (each < each.max(axis=-1, keepdims=True))
     first = np.unravel_index(np.argmin(right), right.shape)
     difference = _first_difference(~right, got, expected)
     text = difference.text
     if finite[first]:
-        text += f" (error {float(error[first]):.3g}, bound {float(limit[first]):.3g})"
-    return Comparison("values", text, ratio, difference.index)
+        kind = "the row's RMS error" if bound.by_row else "error"
+        text += f" ({kind} {float(error[first]):.3g}, bound {float(limit[first]):.3g})"
+    return Comparison("values", text, ratio, difference.index, bound.source)
 
 
 def _first_difference(wrong: HostArray, got: HostArray, expected: HostArray) -> Comparison:

@@ -9,7 +9,8 @@ from shardcheck.schema.case import Case, map_arrays, tensors_in
 from shardcheck.schema.dtypes import DTYPES, DType
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_RESULT_BYTES
-from shardcheck.sim.bounds import Bound, Precision
+from shardcheck.schema.sparse import SparseTensor
+from shardcheck.sim.bounds import Precision
 from shardcheck.sim.ops.base import GroupOp
 
 
@@ -18,7 +19,8 @@ class Expected:
     # None where a rank's result is not defined, as off the root of a reduce.
     value: Any
     dtype: DType
-    bound: Bound
+    # For a list, one bound for all its items, or a list of bounds.
+    bound: Any
 
 
 def expect(op: GroupOp, case: Case, precision: Precision) -> dict[int, Expected]:
@@ -45,6 +47,7 @@ def expect(op: GroupOp, case: Case, precision: Precision) -> dict[int, Expected]
         if case.refusal is not None:
             raise InputError("it names a refusal, but the reference finds the call valid")
         dtype = next(tensors_in(xs)).dtype if op.operands else DTYPES["int64"]
+        dtype = DTYPES[op.result_dtype] if op.result_dtype else dtype
         for rank, value, bound in zip(
             group, values, op.bound(xs, precision, **case.args), strict=True
         ):
@@ -55,6 +58,12 @@ def expect(op: GroupOp, case: Case, precision: Precision) -> dict[int, Expected]
 def _operand(op: GroupOp, given: Sequence[Any]) -> Any:
     if not op.operands and not given:
         return None
+    if len(op.operands) > 1:
+        if len(given) != len(op.operands) or any(
+            isinstance(x, SparseTensor) for x in tensors_in(given)
+        ):
+            raise InputError(f"each rank of {op.name} takes the dense {', '.join(op.operands)}")
+        return map_arrays(given, lambda array: array.values)
     if not op.operands or len(given) != 1 or not isinstance(given[0], op.operand_type):
         wanted = "one list of tensors" if op.operand_type is list else "one array"
         raise InputError(f"each rank of {op.name} takes {wanted if op.operands else 'no input'}")

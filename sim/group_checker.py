@@ -39,7 +39,8 @@ class GroupChecker(Checker):
 
     def invalid_cases(self) -> Iterator[Case]:
         for call in self.op.invalid_calls:
-            mesh, inputs = Mesh([len(call.inputs)]), [[operand] for operand in call.inputs]
+            mesh, several = Mesh([len(call.inputs)]), len(self.op.operands) > 1
+            inputs: Any = call.inputs if several else [[operand] for operand in call.inputs]
             yield Case(self.op.name, mesh, (0,), inputs, call.args, refusal=call.phrase)
 
     def _expect(self, case: Case) -> Mapping[int, Expected]:
@@ -108,11 +109,14 @@ class GroupChecker(Checker):
                 if self.op.observer:
                     text = f"{outcome.results[ranks[0]].output} others left before it had entered"
                 elif check == "values":
-                    notes = (f"bound: {expected[ranks[0]].bound.source}",)
+                    notes = (f"bound: {comparisons[ranks[0]].source}",)
                 also = f" (also wrong on {name_ranks(ranks[1:])})" if ranks[1:] else ""
                 yield Fault("wrong", check, f"rank {ranks[0]}: {text}{also}", tuple(ranks), notes)
-        for group in groups(case.mesh, case.axes) if self.op.replicated else ():
-            if odd := odd_replicas({rank: outcome.results[rank].output for rank in group}):
+        replicated = self.op.replicated
+        part = replicated(**case.args) if callable(replicated) else None
+        for group in groups(case.mesh, case.axes) if part or replicated is True else ():
+            outputs = {rank: outcome.results[rank].output for rank in group}
+            if odd := odd_replicas({r: y[part] for r, y in outputs.items()} if part else outputs):
                 usual = next(rank for rank in group if rank not in odd)
                 message = (
                     f"replicas differ: all are within the bound, but the bits on {name_ranks(odd)} "

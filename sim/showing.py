@@ -17,7 +17,7 @@ MOST_RANKS, _MOST_VALUES = 16, 24
 def show(value: Any, dtype: Any = None) -> str:
     """`dtype` is the one to name, where the reference worked in a wider one."""
     if isinstance(value, list):
-        return "\n".join(show(item, dtype) for item in value[:MOST_RANKS]) or "an empty list"
+        return "\n".join(show(item, dtype) for item in value[:_MOST_VALUES]) or "an empty list"
     if isinstance(value, SparseTensor):
         indices, values = show(value.indices), show(value.values, dtype)
         return f"sparse{list(value.shape)} indices {indices}\n  values {values}"

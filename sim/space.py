@@ -18,7 +18,9 @@ _VALUES: dict[str, Sequence[Any]] = {
     "function": (*BINARY, *UNARY),
     "split": SPLITS,
     "partial": (None, *REDUCTIONS),
-    **dict.fromkeys(("keep_dim", "trans_x", "trans_y"), (False, True)),
+    **dict.fromkeys(
+        ("keep_dim", "trans_x", "trans_y", "sync_stats", "gradients_mean"), (False, True)
+    ),
 }
 
 

@@ -37,6 +37,16 @@ class Device(ABC):
         """A view of 1-D `storage`; offset and strides count elements."""
 
     @abstractmethod
+    def locate(self, array: Array) -> tuple[int, int]:
+        """Which allocation an array lies in, and the address of its first element."""
+
+    def extend(self, array: Array, size: int) -> Array:
+        """A flat view of `size` bytes from the start of an array; its allocation must hold them."""
+        xp = self.xp
+        longer = xp.lib.stride_tricks.as_strided(as_bytes(array), shape=(size,), strides=(1,))
+        return longer.view(array.dtype)
+
+    @abstractmethod
     def outgoing(self, array: Array) -> HostArray:
         """The bytes of a C-contiguous array, where MPI may read them."""
 

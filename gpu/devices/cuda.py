@@ -54,6 +54,9 @@ class CudaDevice(Device):
             storage[offset:], shape=tuple(shape), strides=steps
         )
 
+    def locate(self, array: Array) -> tuple[int, int]:
+        return array.data.mem.ptr, array.data.ptr
+
     def outgoing(self, array: Array) -> HostArray:
         staging = self._pinned(array.nbytes)
         # MPI knows nothing of streams: the copy, and so the kernels before it, must be over.

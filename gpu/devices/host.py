@@ -29,6 +29,12 @@ class HostDevice(Device):
         steps = [stride * size for stride in strides]
         return np.ndarray(tuple(shape), storage.dtype, storage.view(np.uint8), offset * size, steps)
 
+    def locate(self, array: Array) -> tuple[int, int]:
+        owner = array
+        while getattr(owner, "base", None) is not None:
+            owner = owner.base
+        return id(owner), array.ctypes.data
+
     def outgoing(self, array: Array) -> HostArray:
         return np.asarray(as_bytes(array))
 

@@ -55,4 +55,16 @@ COALESCE = Module(
         *(f"sum_runs<{element}>" for element in dict.fromkeys(SUMMED_AS.values())),
     ),
 )
-MODULES = (COALESCE,)
+REAL_TYPES = {"float32": "float", "float64": "double"}
+_DATA_NORM_STEPS = (
+    "means_and_scales",
+    "normalise",
+    "input_gradient",
+    "batch_statistics",
+    "decayed_update",
+)
+DATA_NORM = Module(
+    KERNEL_FOLDER / "data_norm.cu",
+    tuple(f"{step}<{real}>" for step in _DATA_NORM_STEPS for real in REAL_TYPES.values()),
+)
+MODULES = (COALESCE, DATA_NORM)

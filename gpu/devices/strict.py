@@ -102,6 +102,12 @@ class StrictHostDevice(HostDevice):
     ) -> Array:
         return StrictArray(super().view(_unwrap(storage), offset, shape, strides))
 
+    def locate(self, array: Array) -> tuple[int, int]:
+        return super().locate(_unwrap(array))
+
+    def extend(self, array: Array, size: int) -> Array:
+        return StrictArray(HostDevice().extend(_unwrap(array), size))
+
     def outgoing(self, array: Array) -> HostArray:
         return super().outgoing(_unwrap(array)).copy()
 

@@ -1,12 +1,7 @@
 // Coalescing a COO tensor. Indices are [dims, nnz] and are compared a coordinate at a time, never
 // flattened, so neither the number of dimensions nor their product is limited.
+#include "items.cuh"
 #include "numbers.cuh"
-
-using Index = long long;
-
-#define FOR_EACH_ITEM(i, count)                                            \
-  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \
-       i += Index(gridDim.x) * blockDim.x)
 
 // Flags each position of `order` (which sorts the indices) where a new index begins.
 __global__ void mark_run_starts(const Index* indices, const Index* order, Index dims, Index nnz,

@@ -5,6 +5,7 @@
 #endif
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <functional>
@@ -16,6 +17,9 @@
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static thread_local
+
+// CUDA has an overload for float, which the C library's global one lacks.
+using std::sqrt;
 
 struct HostIndex {
   unsigned x;

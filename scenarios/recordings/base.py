@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ class Checked(NamedTuple):
     problems: dict[str, str | None]
     # Kinds of case that the summary counts.
     tags: tuple[str, ...] = ()
+    # Measures of which the summary gives the largest.
+    figures: Mapping[str, float] | None = None
 
 
 @contextmanager
@@ -30,6 +32,10 @@ def reading(file: Path, where: str) -> Iterator[None]:
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"invalid recording {file}, {where}: {cause}") from None
+
+
+def json_document(file: Path) -> Any:
+    return parse_json(decode_text(file.read_bytes()), _MOST_NESTING)
 
 
 def json_lines(file: Path) -> Iterator[tuple[str, Any]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from recordings.base import Checked, note_missing, reading
+from recordings.base import Checked, json_document, note_missing, reading
 from shardcheck import Finding, Layout, Mesh, Replicate, Shard, Unsupported, dist, gpu, run_ranks
 from shardcheck.gpu.devices import get_device, resolve_device
 from shardcheck.reference import moe
 from shardcheck.reference.layouts import distribute, part_lengths
-from shardcheck.schema.json_input import decode_text, json_object, parse_json
+from shardcheck.schema.json_input import json_object
 from shardcheck.schema.placements import Placement
 from shardcheck.schema.validate import integer
 from shardcheck.sim.worlds.choose import WORLDS
@@ -27,7 +27,6 @@ _VALUES: dict[str, Any] = {
     "zero_d": 19.0,
 }
 _EXEMPT = ("zero_d", "vector_skip")
-_MOST_NESTING = 80
 # From an entry to the check of it, so that a malformed entry fails before anything runs.
 Prepared = Callable[[], tuple[dict[str, str | None], tuple[str, ...]]]
 
@@ -35,8 +34,7 @@ Prepared = Callable[[], tuple[dict[str, str | None], tuple[str, ...]]]
 def check_layouts(file: Path) -> Iterator[Checked]:
     sections = {"splits": _split, "mesh_check": _mesh_check, "moe": _moe}
     with reading(file, "its top level"):
-        text = decode_text(file.read_bytes())
-        document = json_object(parse_json(text, _MOST_NESTING), "it", (), sections)
+        document = json_object(json_document(file), "it", (), sections)
         entries = [(key, i, e) for key in document for i, e in enumerate(document[key])]
     for key, i, entry in entries:
         with reading(file, f"{key}[{i}]"):

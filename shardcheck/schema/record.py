@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeAlias, get_args
@@ -91,6 +91,8 @@ class Record:
     ratios: tuple[int, ...] = ()
     # How many cases had each mesh, dtype and edge case.
     drawn: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # For a run of several steps: figures such as the loss, each with one value a step.
+    series: Mapping[str, Sequence[float]] = field(default_factory=dict)
     kind: str = "check"
     format: int = RECORD_FORMAT
     # Fields that this version does not know, kept as they were read.
@@ -164,9 +166,10 @@ def _count(value: Any, name: str) -> int:
     return integer(value, name, 0, 2**53)
 
 
-def _number(value: Any, name: str) -> float:
-    if type(value) not in (int, float) or not 0 <= value < 1e308:
-        raise InputError(f"{name} must be a finite number from 0 up, not {reprlib.repr(value)}")
+def _number(value: Any, name: str, low: float = 0) -> float:
+    if type(value) not in (int, float) or not low <= value < 1e308:
+        span = " from 0 up" * (low == 0)
+        raise InputError(f"{name} must be a finite number{span}, not {reprlib.repr(value)}")
     return float(value)
 
 
@@ -174,6 +177,13 @@ def _drawn(value: Any, name: str) -> dict[str, dict[str, int]]:
     return {
         group: {label: _count(n, name) for label, n in of_type(counts, dict, name).items()}
         for group, counts in of_type(value, dict, name).items()
+    }
+
+
+def _series(value: Any, name: str) -> dict[str, list[float]]:
+    return {
+        label: [_number(n, name, -1e308) for n in of_type(values, list, name)]
+        for label, values in of_type(value, dict, name).items()
     }
 
 
@@ -209,5 +219,6 @@ _READERS: dict[str, Any] = {
     "seed": integer,
     "ratios": lambda value, name: integers(value, name, 0, 2**53),
     "drawn": _drawn,
+    "series": _series,
     "evidence": _evidence,
 }

@@ -1,6 +1,7 @@
 """Checks on plain arguments, each with a message that names the argument."""
 
 import reprlib
+import sys
 from numbers import Integral, Real
 from typing import Any
 
@@ -29,6 +30,14 @@ def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
     if ndim == 0:
         raise InputError(f"{name} {axis!r} is out of range: a 0-D tensor has no axes")
     return integer(axis, name, -ndim, ndim - 1) % ndim
+
+
+def number(value: Any, name: str, low: float, high: float = sys.float_info.max) -> float:
+    """`value` as a finite float from `low` to `high`, both included."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
+        span = f"at least {low:g}" if high == sys.float_info.max else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} must be a number {span}, not {reprlib.repr(value)}")
+    return float(value)
 
 
 def seconds(value: Any, name: str) -> float:

@@ -17,7 +17,17 @@ from shardcheck.sim.on_rank import Observer
 from shardcheck.sim.strategies.choices import pick
 
 # The arguments that a subject may narrow, and what it may narrow of its operands' layouts.
-NARROWABLE = ("reduce", "root", "axis", "function", "keep_dim", "trans_x", "trans_y")
+NARROWABLE = (
+    "reduce",
+    "root",
+    "axis",
+    "function",
+    "keep_dim",
+    "trans_x",
+    "trans_y",
+    "sync_stats",
+    "gradients_mean",
+)
 OF_LAYOUTS = ("split", "partial")
 # A collective's arguments, where its function does not take them.
 DEFAULT_ARGUMENTS = {"reduce": "sum", "root": 0, "axis": 0}
@@ -60,6 +70,7 @@ class InvalidCall(NamedTuple):
     """A call on one group that every rank must refuse with a ValueError holding `phrase`."""
 
     phrase: str
+    # By rank: its operand, or a list if the op has several.
     inputs: Sequence[Operand]
     args: Mapping[str, Any]
 
@@ -117,13 +128,20 @@ class GroupOp(Op):
     reference: Callable[..., Sequence[Any]]
     cost: Callable[[Sequence[Any]], Cost]
     strategy: Callable[[st.DrawFn, Space, int, int], Drawn]
-    bound: Callable[..., Sequence[Bound]] = no_rounding
+    bound: Callable[..., Sequence[Bound | Sequence[Bound]]] = no_rounding
     invalid_calls: Sequence[InvalidCall] = ()
     operand_type: type = StridedArray
-    # Whether all ranks of a group get one result, which must then have the same bits.
-    replicated: bool = False
+    dtypes: Sequence[str] = tuple(DTYPES)
+    # If it is not the operands'.
+    result_dtype: str | None = None
+    # Whether all ranks of a group get one result, which must then have the same bits. For a list,
+    # a function may say from the arguments which part does, or None.
+    replicated: bool | Callable[..., slice | None] = False
     observer: Observer | None = None
 
     @property
     def keywords(self) -> tuple[str, ...]:
         return () if self.observer else self.arguments
+
+    def dtypes_in(self, space: Space) -> list[str]:
+        return [dtype for dtype in super().dtypes_in(space) if dtype in self.dtypes]

@@ -11,6 +11,7 @@ from shardcheck.gpu.work import Collective
 from shardcheck.schema.mesh import Mesh
 from shardcheck.sim.subjects.base import Subject
 from shardcheck.sim.subjects.builtin_tensors import TENSOR_FUNCTIONS
+from shardcheck.sim.subjects.builtin_training import TRAINING_FUNCTIONS, TRAINING_OPTIONS
 
 
 @contextmanager
@@ -73,10 +74,11 @@ _POLL = {"poll": (False, True)}
 
 BUILTIN = Subject(
     "builtin",
-    {**_FUNCTIONS, **TENSOR_FUNCTIONS},
+    {**_FUNCTIONS, **TENSOR_FUNCTIONS, **TRAINING_FUNCTIONS},
     options={
         **dict.fromkeys(_FUNCTIONS, _POLL),
         **{name: {"with_shape": (True, True, True, False)} for name in TENSOR_FUNCTIONS},
+        **TRAINING_OPTIONS,
         "all_reduce": {"algorithm": ("ring", "recursive_doubling", "auto"), **_POLL},
         "sparse_all_reduce": {"algorithm": ("all_gather", "index_range"), **_POLL},
         "send_recv": {"any_source": (False, True)},

@@ -16,7 +16,7 @@ import numpy as np
 from shardcheck.reference import tensors as reference
 from shardcheck.reference.reductions import reduce_axes, widen
 from shardcheck.schema.dtypes import DType, HostArray
-from shardcheck.sim.bounds import Precision, Rounding
+from shardcheck.sim.bounds import Bound, Precision, Rounding
 
 # NumPy and CUDA each keep exp within 4 units in the last place.
 _EXP_ROUNDINGS = 8
@@ -262,3 +262,12 @@ class Arithmetic:
             may_overflow |= ~((peak + carried) * (1 + growth) <= rounding.largest)
         error = np.where(np.isnan(error), np.inf, error)
         return Estimate(*np.broadcast_arrays(value, error, size, may_overflow))
+
+
+def as_bound(arithmetic: Arithmetic, estimate: Estimate) -> Bound:
+    limit, loose = estimate.error, estimate.may_overflow | np.isinf(estimate.error)
+    if estimate.value.dtype.kind == "c":
+        spoiled = ~np.isfinite(estimate.value) & (limit > 0)
+        limit, loose = np.where(spoiled, np.inf, limit)[..., None], (loose | spoiled)[..., None]
+    source = f"each step's rounding, plus what its operands carry in; {arithmetic.rounding}"
+    return Bound(source, limit, loose)

@@ -19,7 +19,7 @@ from shardcheck.sim.compare import odd_replicas
 from shardcheck.sim.expectation import Expected
 from shardcheck.sim.ops.tensor_op import Meaning, TensorOp
 from shardcheck.sim.tensors.bounds import of_input
-from shardcheck.sim.tensors.estimates import Arithmetic, Estimate
+from shardcheck.sim.tensors.estimates import Arithmetic, as_bound
 from shardcheck.sim.tensors.evaluation import estimates_of, values_of
 
 
@@ -100,9 +100,8 @@ def _bounds(
     inputs = [
         of_input(arithmetic, x, values) for x, values in zip(case.layouts, terms, strict=True)
     ]
-    source = f"each step's rounding, plus what its operands carry in; {arithmetic.rounding}"
     outputs = estimates_of(op, arithmetic, inputs, meaning.for_reference)
-    return [_as_bound(source, y, dtype.kind == "c") for y in outputs]
+    return [as_bound(arithmetic, y) for y in outputs]
 
 
 def _pieces(op: TensorOp, case: Case, targets: Sequence[Layout]) -> int:
@@ -111,11 +110,3 @@ def _pieces(op: TensorOp, case: Case, targets: Sequence[Layout]) -> int:
         return case.mesh.size
     by_axis = zip(case.mesh.shape, *(x.placements for x in case.layouts), strict=True)
     return math.prod(side for side, *placements in by_axis if set(placements) != {Replicate()})
-
-
-def _as_bound(source: str, estimate: Estimate, is_complex: bool) -> Bound:
-    limit, loose = estimate.error, estimate.may_overflow | np.isinf(estimate.error)
-    if is_complex:
-        spoiled = ~np.isfinite(estimate.value) & (limit > 0)
-        limit, loose = np.where(spoiled, np.inf, limit)[..., None], (loose | spoiled)[..., None]
-    return Bound(source, limit, loose)

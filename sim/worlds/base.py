@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bdb
 import contextvars
+import functools
+import sysconfig
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +18,8 @@ from shardcheck.schema.errors import Unsupported
 
 DEFAULT_TIMEOUT = 20.0
 _HARNESS = str(Path(__file__).parent.parent)
+_LIBRARY = Path(_HARNESS).with_name("gpu")
+_FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
 
@@ -159,14 +163,23 @@ def frames_from(frame: FrameType | None) -> tuple[str, ...]:
 
 
 def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
-    lines = []
+    found: list[tuple[str, int, str]] = []
     for frame, number in frames:
         code = frame.f_code
         if code is run_program.__code__:
             break
-        if not code.co_filename.startswith(_HARNESS):
-            lines.append(f"{short_path(code.co_filename)}:{number} in {code.co_name}")
-    return tuple(lines[:_MOST_FRAMES])
+        if _is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
+            # What shardcheck's own library does inside a call would only bury the caller's line.
+            found = [entry for entry in found if _is_users_own(entry[0])]
+        if not code.co_filename.startswith((_HARNESS, _FRONT_DOOR)):
+            found.append((code.co_filename, number, code.co_name))
+    return tuple(f"{short_path(file)}:{n} in {name}" for file, n, name in found[:_MOST_FRAMES])
+
+
+@functools.cache
+def _is_users_own(file: str) -> bool:
+    installed = "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return not installed and not file.startswith((_HARNESS, str(_LIBRARY), _FRONT_DOOR))
 
 
 def short_path(path: str) -> str:

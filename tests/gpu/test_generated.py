@@ -6,10 +6,13 @@ import shardcheck as sc
 from shardcheck.gpu import call
 from shardcheck.sim.ops import OPS
 
+COLLECTIVES = list(OPS)[: list(OPS).index("reshard")]
+
 
 @pytest.mark.parametrize("op", OPS)
 def test_op(op, world, device):
-    examples = 150 if world == "sim" else 40
+    # Beyond the collectives a case takes several times as long. `make soak` runs many more.
+    examples = (150 if world == "sim" else 40) // (1 if op in COLLECTIVES else 3)
     record = sc.check(op, world=world, device=device, examples=examples, seed=1)
     assert (record.cases, record.invalid_calls) == (examples, len(OPS[op].invalid_calls))
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -20,18 +21,22 @@ def copy_of(name):
     return shutil.copy(RECORDING.with_name(name), name)
 
 
-@pytest.mark.real_mpi
 def test_every_recorded_case_matches():
     done = run(SCENARIO)
     assert (done.returncode, done.stderr) == (0, "")
     assert [done.stdout.count(f": {n} matched") for n in (51, 603, 553, 117)] == [5, 1, 1, 2]
     for line in (
-        *(f"{n} cases, {n} passed, 0 failed" for n in (51, 603, 117)),
+        *(f"{n} cases, {n} passed, 0 failed" for n in (51, 603, 117, 12, 4, 3)),
         "flagged by the rule checker (Paddle): 23",
         "conflicts that Paddle refuses and we settle: 48",
         "leaves the mesh to the other: 8",
     ):
         assert line + "\n" in done.stdout
+    assert done.stdout.count(" 0 failed") == 7
+    # Of data_norm in two dtypes, then of each small network and its joined batch, then of sums.
+    errors = re.findall(r"  (?:largest|the same) .*: (\S+)", done.stdout)
+    limits = [3e-7, 3e-16, 1e-6, 1e-4, 1e-6, 1e-4, 4e-5]
+    assert all(float(error) <= limit for error, limit in zip(errors, limits, strict=True))
 
 
 @pytest.mark.real_mpi
@@ -75,6 +80,19 @@ def test_a_layout_that_differs_fails():
     done = run([*SCENARIO, "."])
     assert (done.returncode, "4 cases, 0 passed, 4 failed" in done.stdout) == (1, True)
     assert done.stdout.count(": 0 matched") == 3
+
+
+def test_a_training_recording_that_differs_fails_on_both_sides():
+    norm = json.loads(Path(copy_of("data_norm.jsonl")).read_text().splitlines()[0])
+    norm["ranks"][0]["cpu_d_square_sum"][0] *= 1.00002
+    Path("data_norm.jsonl").write_text(json.dumps(norm))
+    steps = json.loads(Path(copy_of("densemm_onehot.json")).read_text())
+    steps["steps"][2]["params_after"]["fc2.bias"][3] += 1e-5
+    steps["concatenated_batch_grads"] = steps["steps"][0]["mean_grads"]
+    Path("densemm_onehot.json").write_text(json.dumps(steps))
+    done = run([*SCENARIO, "."])
+    assert (done.returncode, "4 cases, 2 passed, 2 failed" in done.stdout) == (1, True)
+    assert [done.stdout.count(n) for n in ("cpu_d_square_sum is", "fc2.bias is off by")] == [3, 3]
 
 
 def test_each_kind_of_mismatch_fails_on_both_sides():

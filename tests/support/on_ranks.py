@@ -55,3 +55,15 @@ def refusals(body, ranks, world="sim"):
         raise AssertionError("the call was accepted")
 
     return results(attempt, ranks, world)
+
+
+def on_ring(body, ranks, world="sim"):
+    """`body(comm)`, once ring 0 is made of all ranks."""
+
+    def rank(comm):
+        sc.training.create_ring(comm)
+        result = body(comm)
+        sc.training.close_rings()
+        return result
+
+    return sc.run_ranks(rank, ranks, world=world)

@@ -1,0 +1,1 @@
+"""Data-parallel training. `shardcheck.training` is its public face."""
