@@ -39,6 +39,7 @@ lint: install
 
 kernels: install
 	$(RUN) python -m shardcheck.gpu.devices.nvrtc
+	$(RUN) python -m shardcheck.gpu.devices.machine_code
 
 wheel-check: install
 	$(RUN) bash .ci/check-install

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardcheck.gpu.devices import Device
-from shardcheck.gpu.devices.sources import COALESCE, SUMMED_AS, Kernel
+from shardcheck.gpu.devices.sources import COALESCE, SUMMED_AS, Kernel, Out
 from shardcheck.schema.dtypes import dtype_name
 from shardcheck.schema.sparse import SparseTensor
 
@@ -31,14 +31,14 @@ def coalesce(device: Device, tensors: Sequence[SparseTensor]) -> SparseTensor:
     order = xp.lexsort(joined.indices[::-1]) if dims else xp.arange(joined.nnz, dtype=np.int64)
     starts_run = xp.empty(joined.nnz, dtype=np.bool_)
     mark = Kernel(COALESCE, "mark_run_starts")
-    device.launch_over(mark, joined.nnz, joined.indices, order, dims, nnz, starts_run)
+    device.launch_over(mark, joined.nnz, joined.indices, order, dims, nnz, Out(starts_run))
     starts = xp.flatnonzero(starts_run)
 
     sums = xp.empty((starts.size, *joined.dense_shape), dtype=joined.dtype)
     width = math.prod(joined.dense_shape) * (2 if joined.dtype.kind == "c" else 1)
     add = Kernel(COALESCE, f"sum_runs<{SUMMED_AS[dtype_name(joined.dtype)]}>")
     sizes = np.int64(starts.size), nnz, np.int64(width)
-    device.launch_over(add, starts.size * width, joined.values, order, starts, *sizes, sums)
+    device.launch_over(add, starts.size * width, joined.values, order, starts, *sizes, Out(sums))
     indices = xp.ascontiguousarray(joined.indices[:, order[starts]])
     return SparseTensor(joined.shape, indices, sums)
 
@@ -55,7 +55,7 @@ def split_by_range(device: Device, tensor: SparseTensor, parts: int) -> list[Spa
             Kernel(COALESCE, "count_indices_below"),
             parts - 1,
             *(tensor.indices, np.int64(tensor.sparse_dims), np.int64(tensor.nnz)),
-            *(device.from_host(np.array(fences, np.int64)), np.int64(parts - 1), below),
+            *(device.from_host(np.array(fences, np.int64)), np.int64(parts - 1), Out(below)),
         )
         ends = device.to_host(below).tolist()
     return [

@@ -1,6 +1,7 @@
 """Puts the tables, charts and findings on one page."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
     """`sources` pairs each results folder with its records. Returns the report's path."""
     located = [(home, r) for home, records in sources for r in records if r.kind == "check"]
     records = [record for _, record in located]
+    points = [r for _, some in sources for r in some if r.kind == "bench"]
     frame, counts = tables.record_frame(records), tables.drawn(records)
     drawn = {group: tables.drawn_by_op(counts, group) for group in counts["group"].unique()}
     ratios, histogram = tables.worst_ratios(frame), tables.ratio_histogram(records)
@@ -42,12 +44,12 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    tally = frame["status"].value_counts()
+    tally = Counter(record.status for record in (*records, *points))
     page = environment.get_template("report.html").render(
         tally={status: int(tally[status]) for status in STATUSES if status in tally},
         cases=int(frame["cases"].sum()),
         seconds=float(frame["seconds"].sum()),
-        devices=sorted(frame["device"].unique()),
+        devices=sorted({record.device for record in (*records, *points)}),
         matrix=tables.matrix(frame),
         findings=[
             {
@@ -59,7 +61,9 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
             for number, (home, record) in enumerate(located)
             if record.is_finding
         ],
-        unsupported=_reasons(records),
+        unsupported=_reasons([*records, *points]),
+        benchmarks=tables.benchmarks(points),
+        wrong_points=sum(point.is_finding for point in points),
         charts=pictures,
         runs=runs,
         drawn=drawn,

@@ -100,3 +100,22 @@ def by_step(record: Record) -> dict[str, pd.Series]:
         label: pd.Series(values, range(1, len(values) + 1), float)
         for label, values in record.series.items()
     }
+
+
+def benchmarks(points: Sequence[Record]) -> dict[Any, list[dict[Any, Any]]]:
+    """By op, device and hardware. `relative` is a time over the builtin one at that workload."""
+    place, timed = ["op", "device", "hardware"], [point for point in points if point.workload]
+    fields = [*place, "workload", "subject", "seconds"]
+    frame = pd.DataFrame(
+        [[getattr(r, name) or "" for name in fields[:-1]] + [r.seconds] for r in timed],
+        columns=fields,
+    )
+    frame["record"] = pd.Series(timed, dtype=object)
+    own = (
+        frame["seconds"]
+        .astype(float)
+        .where((frame["subject"] == "builtin") & (frame["seconds"] > 0))
+    )
+    by_point = own.groupby([frame[name] for name in (*place, "workload")])
+    frame["relative"] = (frame["seconds"].astype(float) / by_point.transform("first")).fillna(0)
+    return {key: rows.to_dict("records") for key, rows in frame.groupby(place, sort=False)}

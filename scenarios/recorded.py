@@ -15,6 +15,7 @@ from recordings.dense_mm_net import check_constant_input, check_small_steps
 from recordings.layouts import check_layouts
 from recordings.sparse_allreduce import check_sparse_allreduce
 from recordings.spmd_rules import check_spmd_rules
+from recordings.wint2 import check_decode, check_ffn
 
 from shardcheck import InputError
 from shardcheck.sim.worlds.own_job import drive_program
@@ -27,6 +28,8 @@ READERS: dict[str, Callable[[Path], Iterator[Checked]]] = {
     "densemm_onehot.json": check_small_steps,
     "densemm_unnormalised.json": check_small_steps,
     "densemm_constant_input.json": check_constant_input,
+    **{f"decode_{name}.npz": check_decode for name in ("bf16", "edge_bf16", "fp16")},
+    **{f"ffn_{name}.npz": check_ffn for name in ("normal_bf16", "normal_fp16", "lowlat_bf16")},
 }
 
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardcheck import dist, gpu, strategies, training
+    from shardcheck import dist, gpu, moe, strategies, training
     from shardcheck.api import check, replay, run_ranks
     from shardcheck.rule_api import check_claim, check_rule
     from shardcheck.schema.errors import Finding, InputError, Unsupported
@@ -34,6 +34,7 @@ __all__ = [
     "check_rule",
     "dist",
     "gpu",
+    "moe",
     "replay",
     "run_ranks",
     "strategies",

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardcheck.gpu.devices import resolve_device
+from shardcheck.gpu.devices.host_launch import check_kernels
 from shardcheck.output.folder import Replayer, ResultsFolder, replay_command
 from shardcheck.output.recording import record_check
 from shardcheck.schema.case_file import load_case
@@ -121,8 +122,8 @@ def run_ranks(
     """
     __tracebackhide__ = True
     everyone = range(integer(ranks, "ranks", 1, MAX_RANKS))
-    program, limit = partial(_without_payload, function), seconds(timeout, "timeout")
-    job = Job(program, [everyone], dict.fromkeys(everyone), integer(schedule, "schedule"))
+    schedule, limit = integer(schedule, "schedule"), seconds(timeout, "timeout")
+    job = Job(partial(_on_rank, function), [everyone], dict.fromkeys(everyone, schedule), schedule)
 
     def task() -> list[Any]:
         chosen = resolve_device(device)
@@ -139,7 +140,8 @@ def run_ranks(
     return _in_world(world, task)
 
 
-def _without_payload(function: Callable[[Any], Any], comm: Any, payload: None) -> Any:
+def _on_rank(function: Callable[[Any], Any], comm: Any, schedule: int) -> Any:
+    check_kernels(schedule)
     return function(comm)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardcheck.reference.reductions import widen
 from shardcheck.schema.case import arrays_in
-from shardcheck.schema.dtypes import DType, HostArray, is_inexact
+from shardcheck.schema.dtypes import HostArray, is_inexact
 from shardcheck.schema.layout import Block
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bounds import EXACT, Bound, real_parts, row_rms
@@ -28,13 +28,13 @@ class Comparison:
     source: str = ""
 
 
-def compare(got: Any, expected: Any, dtype: DType, bound: Any) -> Comparison:
-    """For a list, `bound` may be a list too."""
+def compare(got: Any, expected: Any, dtype: Any, bound: Any) -> Comparison:
+    """For a list, `dtype` and `bound` may be lists too."""
     if kind_of(got) != kind_of(expected):
         return Comparison("type", f"returned {kind_of(got)}, expected {kind_of(expected)}")
     if isinstance(expected, list):
-        bounds = bound if isinstance(bound, list) else [bound] * len(got)
-        parts = [compare(a, b, dtype, one) for a, b, one in zip(got, expected, bounds, strict=True)]
+        items = zip(got, expected, for_each(dtype, got), for_each(bound, got), strict=True)
+        parts = [compare(*item) for item in items]
         ratio = max((part.ratio for part in parts if part.ratio is not None), default=None)
         for i, part in enumerate(parts):
             if part.check:
@@ -52,6 +52,10 @@ def compare(got: Any, expected: Any, dtype: DType, bound: Any) -> Comparison:
     if indices.check:
         return Comparison("indices", f"indices are not the sorted union of all: {indices.text}")
     return compare_values(got.values, expected.values, bound)
+
+
+def for_each(value: Any, items: list[Any]) -> list[Any]:
+    return value if isinstance(value, list) else [value] * len(items)
 
 
 def same_bits(a: Any, b: Any) -> bool:

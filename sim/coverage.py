@@ -10,6 +10,9 @@ from shardcheck.schema.case import Case, StridedArray, c_strides, tensors_in
 from shardcheck.schema.dtypes import dtype_name, is_inexact
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bounds import real_parts
+from shardcheck.sim.expectation import operands_by_group
+from shardcheck.sim.ops import OPS
+from shardcheck.sim.ops.base import GroupOp
 from shardcheck.sim.tensors.coverage import layout_edge_cases
 
 RATIO_BINS = 20
@@ -42,6 +45,9 @@ def edge_cases(case: Case) -> set[str]:
         found.update(label for label, present in _of_values(arrays) if present)
     if case.layouts:
         found.update(label for label, present in layout_edge_cases(case) if present)
+    if isinstance(op := OPS.get(case.op), GroupOp) and op.edge_cases:
+        for _, xs in operands_by_group(op, case):
+            found.update(label for label, present in op.edge_cases(xs, **case.args) if present)
     if sparse:
         found.update(label for label, present in _of_sparse(case, sparse) if present)
     return found
@@ -78,6 +84,7 @@ def _layout(array: StridedArray) -> str:
 
 @np.errstate(all="ignore")
 def _of_values(arrays: list[StridedArray]) -> Iterator[tuple[str, object]]:
+    arrays = [array for array in arrays if array.dtype == arrays[0].dtype]
     values = real_parts(np.concatenate([array.values.reshape(-1) for array in arrays]))
     if values.dtype.kind == "b" or not values.size:
         return

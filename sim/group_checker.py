@@ -64,7 +64,8 @@ class GroupChecker(Checker):
             rank: task(
                 number,
                 place,
-                inputs[rank],
+                case.schedule,
+                self.op.as_called(inputs[rank]),
                 case.args,
                 # A rank may change its own lists, as it could in a process of its own.
                 copy.deepcopy(keywords),
@@ -75,7 +76,8 @@ class GroupChecker(Checker):
         }
         if self.subject.connect:
             members = [list(range(case.mesh.world_size))]
-            tasks = {rank: tasks.get(rank) or task(case.mesh.size, rank) for rank in members[0]}
+            outside = case.mesh.size
+            tasks = {r: tasks.get(r) or task(outside, r, case.schedule) for r in members[0]}
         return Job(self._program, members, tasks, case.schedule, self.device)
 
     def _out(self, case: Case, operands: Any, expected: Expected | None) -> StridedArray | bool:

@@ -34,19 +34,42 @@ class _Recording(Exact):
         return value > 0 if self.slopes is None else self.slopes[len(self.inputs) - 1]
 
 
-class _Noisy(_Recording):
-    """Several runs at once, along a new first axis."""
+class Noise:
+    """Stands for rounding in several runs at once, which lie along a first axis."""
 
+    def __init__(self, runs: range) -> None:
+        self._rng, self.runs = np.random.default_rng(runs.start), len(runs)
+        self._keys = self._rng.integers(2**32, size=(2, self.runs, 1), dtype=np.uint32) | 1
+
+    def shaken(self, value: HostArray, size: Any, u: float, floor: float) -> Any:
+        """Equal values round alike, and their errors then add up: so one sign follows the value."""
+        bits = value.astype(np.float32).reshape(self.runs, -1).view(np.uint32) * self._keys[0]
+        by_value = ((bits ^ (bits >> 15)) + self._keys[1]) * self._keys[1] >> 31
+        by_chance = self._rng.integers(0, 2, bits.shape, np.int8)
+        signs = (2 * (by_value.astype(np.int8) + by_chance - 1)).reshape(value.shape)
+        return value + signs * np.where(size > 0, u * size + floor, 0)
+
+
+def mean_square(errors: HostArray) -> Any:
+    """Some runs' share of each row's mean square over all runs."""
+    return (row_rms(errors) ** 2).sum(axis=0) / NOISY_RUNS
+
+
+def row_bound(squares: Any, rounding: Rounding, wild: bool = False) -> Bound:
+    """A row that any run leaves without a finite value may hold anything."""
+    limit = np.where(wild | np.isnan(squares), np.inf, SPREAD * np.sqrt(squares))
+    source = f"each row's RMS: {SPREAD} x that of {NOISY_RUNS} runs with noise for rounding"
+    return Bound(f"{source}, {rounding}", limit, np.isinf(limit), by_row=True)
+
+
+class _Noisy(_Recording):
     def __init__(self, rounding: Rounding, runs: range, exact: _Recording) -> None:
         super().__init__(exact.slopes)
-        self._rng, self._runs, self._exact = np.random.default_rng(runs.start), len(runs), exact
+        self._noise, self._exact = Noise(runs), exact
         self._u, self._floor = max(rounding.u, rounding.u_out), rounding.underflow
-        self._keys = self._rng.integers(2**32, size=(2, len(runs), 1), dtype=np.uint32) | np.uint32(
-            1
-        )
 
     def given(self, array: HostArray) -> HostArray:
-        return np.broadcast_to(super().given(array), (self._runs, *array.shape))
+        return np.broadcast_to(super().given(array), (self._noise.runs, *array.shape))
 
     def __call__(self, value: Any, roundings: int = 1) -> Any:
         return self._shaken(value, roundings * np.abs(value))
@@ -61,12 +84,7 @@ class _Noisy(_Recording):
         return super().is_positive(exact + _DOUBT * (value - exact))
 
     def _shaken(self, value: HostArray, size: Any) -> Any:
-        """Equal values round alike, and their errors then add up: so one sign follows the value."""
-        bits = value.astype(np.float32).reshape(self._runs, -1).view(np.uint32) * self._keys[0]
-        by_value = ((bits ^ (bits >> 15)) + self._keys[1]) * self._keys[1] >> 31
-        by_chance = self._rng.integers(0, 2, bits.shape, np.int8)
-        signs = (2 * (by_value.astype(np.int8) + by_chance - 1)).reshape(value.shape)
-        return value + signs * np.where(size > 0, self._u * size + self._floor, 0)
+        return self._noise.shaken(value, size, self._u, self._floor)
 
 
 @np.errstate(all="ignore")
@@ -83,12 +101,7 @@ def with_bounds(
     at_once = NOISY_RUNS if sum(y.size for y in exact) < _SMALL else 1
     for first in range(0, NOISY_RUNS, at_once):
         for i, ys in enumerate(run(_Noisy(rounding, range(first, first + at_once), recording))):
-            squares[i] = squares[i] + (row_rms(ys - exact[i]) ** 2).sum(axis=0) / NOISY_RUNS
-    source = (
-        f"each row's RMS: {SPREAD} x that of {NOISY_RUNS} runs with noise for rounding, {rounding}"
-    )
-    limits = [np.nan_to_num(SPREAD * np.sqrt(s), nan=np.inf, posinf=np.inf) for s in squares]
+            squares[i] = squares[i] + mean_square(ys - exact[i])
     # A step that overflows may leave anything behind it.
     wild = not all((np.abs(y) < rounding.largest).all() for y in (*exact, *recording.inputs))
-    bounds = [Bound(source, np.where(wild, np.inf, n), wild | np.isinf(n), True) for n in limits]
-    return zip(exact, bounds, strict=True)
+    return zip(exact, (row_bound(s, rounding, wild) for s in squares), strict=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardcheck.gpu.devices import Device, device_of, get_device
+from shardcheck.gpu.devices.host_launch import check_kernels
 from shardcheck.schema.case import StridedArray, map_arrays, storage_span
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.errors import InputError
@@ -30,6 +31,7 @@ class RankTask:
     axes: tuple[int, ...]
     group: int
     group_rank: int
+    schedule: int
     # None on a rank outside the mesh.
     operands: Sequence[Any] | None = None
     args: Mapping[str, Any] | None = None
@@ -95,13 +97,16 @@ def run_rank(
     comm: Any,
     task: RankTask,
 ) -> RankReport | None:
+    check_kernels(task.schedule)
     witness = comm.Split(task.group, task.group_rank) if observer else None
     with connect(comm, task.mesh, task.axes) if connect else nullcontext(comm) as handle:
         if task.operands is None:
             return None
         device, placed = get_device(task.device), []
 
-        def place(array: StridedArray, label: str = "the input") -> Any:
+        def place(array: StridedArray | None, label: str = "the input") -> Any:
+            if array is None:
+                return None
             placed.append(_Placed(device, array, label, task.group_rank))
             return placed[-1].view
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
+from hypothesis.errors import Unsatisfiable
 from hypothesis.strategies import SearchStrategy
 
 from shardcheck.schema.case import Case, arrays_in, tensors_in
@@ -88,8 +89,12 @@ class Search:
                 raise _Failed
 
         with suppress(_Enough):
-            with suppress(_Failed):
+            try:
                 attempt()
+            except Unsatisfiable:
+                raise InputError("no mesh that may be drawn fits the listed arguments") from None
+            except _Failed:
+                pass
             if self.found:
                 simplify(self.found.case, lambda c: allowed(c) and self._valid_and_fails_alike(c))
         if self._own_error:

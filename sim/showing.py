@@ -7,7 +7,7 @@ import numpy as np
 from shardcheck.schema.case import StridedArray
 from shardcheck.schema.layout import Block
 from shardcheck.schema.sparse import SparseTensor
-from shardcheck.sim.compare import number
+from shardcheck.sim.compare import for_each, number
 from shardcheck.sim.on_rank import Foreign
 
 # The case file has the rest.
@@ -17,7 +17,8 @@ MOST_RANKS, _MOST_VALUES = 16, 24
 def show(value: Any, dtype: Any = None) -> str:
     """`dtype` is the one to name, where the reference worked in a wider one."""
     if isinstance(value, list):
-        return "\n".join(show(item, dtype) for item in value[:_MOST_VALUES]) or "an empty list"
+        items = zip(value[:_MOST_VALUES], for_each(dtype, value), strict=False)
+        return "\n".join(show(*item) for item in items) or "an empty list"
     if isinstance(value, SparseTensor):
         indices, values = show(value.indices), show(value.values, dtype)
         return f"sparse{list(value.shape)} indices {indices}\n  values {values}"

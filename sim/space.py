@@ -9,7 +9,7 @@ from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import SPLITS
 from shardcheck.schema.limits import MAX_ARRAY_DIMS
 from shardcheck.schema.mesh import Mesh
-from shardcheck.schema.validate import integers
+from shardcheck.schema.validate import integers, number
 from shardcheck.sim.ops.base import NARROWABLE, OF_LAYOUTS, GroupOp, Op, Space
 from shardcheck.sim.verdict import OUT_FORMS, Checker
 
@@ -21,6 +21,7 @@ _VALUES: dict[str, Sequence[Any]] = {
     **dict.fromkeys(
         ("keep_dim", "trans_x", "trans_y", "sync_stats", "gradients_mean"), (False, True)
     ),
+    **dict.fromkeys(("used_in_ep_low_latency", "norm_topk_prob"), (False, True)),
 }
 
 
@@ -72,3 +73,7 @@ def _require_known_values(op: Op, arguments: Mapping[str, Sequence[Any]], ranks:
     ]
     integers(axes, "axis", -MAX_ARRAY_DIMS, MAX_ARRAY_DIMS - 1)
     integers(arguments.get("root", ()), "root", 0, ranks - 1)
+    for factor in arguments.get("routed_scaling_factor", ()):
+        number(factor, "routed_scaling_factor", 0, 1e38)
+    integers(arguments.get("sub_mesh_size", ()), "sub_mesh_size", 1, ranks)
+    integers([n for n in arguments.get("capacity", ()) if n is not None], "capacity", 0, 4096)

@@ -65,6 +65,7 @@ class Checker(ABC):
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
         expected = self._expect(case)
         try:
+            self.subject._prepare(self.op.name, self.device)
             outcome = self.world.run(self._job(case, expected), timeout)
         except Unsupported as error:
             return Verdict(case, Fault("unsupported", "missing", str(error)))

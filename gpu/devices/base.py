@@ -13,6 +13,9 @@ from shardcheck.schema.dtypes import HostArray
 # A CuPy array on `cuda`, a NumPy array on `host`.
 Array: TypeAlias = Any
 
+# For a pointer parameter that may be absent.
+NULL = np.uint64(0)
+
 _BLOCK_THREADS = 256
 _MAX_BLOCKS = 65_535
 
@@ -21,6 +24,15 @@ class Device(ABC):
     name: str
     # The array library. Call it as `xp.name(...)`: a test holds every such call to CuPy.
     xp: Any
+
+    @property
+    @abstractmethod
+    def blocks_to_fill(self) -> int:
+        """How many blocks of work keep the device evenly busy."""
+
+    @abstractmethod
+    def hardware(self) -> str:
+        """The processor's name."""
 
     @abstractmethod
     def from_host(self, array: HostArray) -> Array:
@@ -56,7 +68,7 @@ class Device(ABC):
 
     @abstractmethod
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
-        """Runs a kernel. Arguments are C-contiguous arrays and NumPy scalars."""
+        """Runs a kernel. Arguments are C-contiguous arrays, `Out`s of those, and NumPy scalars."""
 
     def launch_over(self, kernel: Kernel, items: int, *args: Any) -> None:
         """Runs a kernel whose threads stride over `items` work items."""

@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from shardcheck.gpu.devices.base import Array, Device, as_bytes
-from shardcheck.gpu.devices.sources import NVRTC_OPTIONS, Kernel, Module, source_text
+from shardcheck.gpu.devices.self_test import require_modelled_instructions
+from shardcheck.gpu.devices.sources import (
+    NEED_SM_80,
+    NVRTC_OPTIONS,
+    Kernel,
+    Module,
+    Out,
+    source_text,
+)
 from shardcheck.schema.dtypes import HostArray
-from shardcheck.schema.errors import InputError
+from shardcheck.schema.errors import InputError, Unsupported
 
 
 @functools.cache
@@ -39,6 +47,15 @@ class CudaDevice(Device):
     def __init__(self) -> None:
         self.xp = importlib.import_module("cupy")
         self._modules: dict[Module, Any] = {}
+
+    @functools.cached_property
+    def blocks_to_fill(self) -> int:
+        # A few waves, so that the last one, which is not full, matters little.
+        return 16 * int(self.xp.cuda.Device().attributes["MultiProcessorCount"])
+
+    def hardware(self) -> str:
+        current = self.xp.cuda.runtime.getDevice()
+        return str(self.xp.cuda.runtime.getDeviceProperties(current)["name"].decode())
 
     def from_host(self, array: HostArray) -> Array:
         return self.xp.asarray(array, order="C", blocking=True)
@@ -74,12 +91,8 @@ class CudaDevice(Device):
         return staging, upload
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
-        module = kernel.module
-        if module not in self._modules:
-            self._modules[module] = self.xp.RawModule(
-                code=source_text(module.path), options=NVRTC_OPTIONS, name_expressions=module.names
-            )
-        self._modules[module].get_function(kernel.name)((blocks,), (threads,), args)
+        arguments = tuple(arg.array if isinstance(arg, Out) else arg for arg in args)
+        self._module(kernel.module).get_function(kernel.name)((blocks,), (threads,), arguments)
 
     def require_usable(self, array: Array, name: str) -> None:
         current = self.xp.cuda.runtime.getDevice()
@@ -99,6 +112,17 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.xp.cuda.runtime.deviceSynchronize()
+
+    def _module(self, module: Module) -> Any:
+        if module not in self._modules:
+            if module in NEED_SM_80:
+                if (capability := int(self.xp.cuda.Device().compute_capability)) < 80:
+                    raise Unsupported(f"{module.path.name} needs sm_80, not sm_{capability}")
+                require_modelled_instructions(self)
+            self._modules[module] = self.xp.RawModule(
+                code=source_text(module.path), options=NVRTC_OPTIONS, name_expressions=module.names
+            )
+        return self._modules[module]
 
     def _pinned(self, size: int) -> HostArray:
         return np.frombuffer(self.xp.cuda.alloc_pinned_memory(size), np.uint8, size)

@@ -1,13 +1,15 @@
 """The `host` device: NumPy arrays, and the CUDA sources built for the CPU."""
 
-import ctypes
+import platform
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shardcheck.gpu.devices.base import Array, Device, as_bytes
-from shardcheck.gpu.devices.host_build import load_module
+from shardcheck.gpu.devices.host_launch import launch
 from shardcheck.gpu.devices.sources import Kernel
 from shardcheck.schema.dtypes import HostArray
 
@@ -15,6 +17,16 @@ from shardcheck.schema.dtypes import HostArray
 class HostDevice(Device):
     name = "host"
     xp: Any = np
+
+    @property
+    def blocks_to_fill(self) -> int:
+        # Few, but enough that small cases both split K and stride over their work.
+        return 6
+
+    def hardware(self) -> str:
+        info = Path("/proc/cpuinfo")
+        named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        return f"{named[1] if named else platform.machine()} (CPU)"
 
     def from_host(self, array: HostArray) -> Array:
         return np.array(array, order="C")
@@ -42,20 +54,4 @@ class HostDevice(Device):
         return as_bytes(array), lambda: None
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
-        values = [_parameter(kernel, arg) for arg in args]
-        addresses = (ctypes.c_void_p * len(args))(*(value.ctypes.data for value in values))
-        sizes = (ctypes.c_size_t * len(args))(*(value.itemsize for value in values))
-        error = load_module(kernel.module)[kernel.name](
-            blocks, threads, len(args), addresses, sizes
-        )
-        if error:
-            raise RuntimeError(f"kernel {kernel.name}: {error.decode()}")
-
-
-def _parameter(kernel: Kernel, arg: Any) -> HostArray:
-    """The bytes that the kernel receives: a scalar's own, or an array's address."""
-    if isinstance(arg, np.generic):
-        return np.array(arg)
-    if isinstance(arg, np.ndarray) and arg.flags.c_contiguous:
-        return np.array(arg.ctypes.data, np.uintp)
-    raise TypeError(f"kernel {kernel.name} takes C-contiguous arrays and NumPy scalars")
+        launch(kernel, blocks, threads, args)

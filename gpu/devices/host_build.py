@@ -10,18 +10,19 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shardcheck.gpu.devices.sources import KERNEL_FOLDER, Module, source_text
-from shardcheck.schema.errors import Unsupported
+from shardcheck.schema.errors import InputError, Unsupported
 
 # Without contraction, results do not depend on whether the CPU has fused multiply-add.
-_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-strict-aliasing")
+_FLAGS = (
+    *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"),
+    *("-U_FORTIFY_SOURCE", "-Wno-unknown-pragmas", "-Wno-pass-failed"),
+)
 _REMEDY = "install g++ or clang++, or name one in CXX"
-
-Launcher = Callable[..., bytes | None]
 
 
 def cache_folder() -> Path:
@@ -31,59 +32,105 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def load_module(module: Module) -> dict[str, Launcher]:
-    compiler, source = _compiler(), _host_source(module)
-    identity = [source, *compiler, *_FLAGS, platform.machine(), *platform.libc_ver()]
-    identity.append(str(Path(compiler[0]).stat().st_mtime_ns))
-    name = f"{module.path.stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+def load_module(module: Module, checked: bool) -> ctypes.CDLL:
+    """The library whose `launch_N` runs the module's Nth kernel."""
     try:
-        library = _load_or_build(cache_folder() / name, compiler, source)
+        return _load(cache_folder(), module, checked)
     except OSError:
         # A read-only or full home must not stop the run.
-        with tempfile.TemporaryDirectory() as scratch:
-            library = _load_or_build(Path(scratch) / name, compiler, source)
-    launchers: dict[str, Launcher] = {}
-    for number, kernel in enumerate(module.names):
-        function = library[f"launch_{number}"]
-        function.restype = ctypes.c_char_p
-        launchers[kernel] = function
-    return launchers
+        return _load(Path(_scratch().name), module, checked)
 
 
-def _compiler() -> list[str]:
+def source_line(library: ctypes.CDLL, offset: int) -> str | None:
+    """The kernel's line that an instruction came from, where binutils can tell."""
+    if not offset or not (program := shutil.which("addr2line")):
+        return None
+    command = [program, "--inlines", "--basenames", "-e", library._name, hex(offset)]
+    places = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    return next((place for place in places if ".cu:" in place or ".cuh:" in place), None)
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def _load(folder: Path, module: Module, checked: bool) -> ctypes.CDLL:
+    compiler = _compiler()
+    runtime = source_text(KERNEL_FOLDER / "host" / "runtime.cpp")
+    try:
+        runtime_object = _built(folder / "runtime.o", runtime, [*compiler, "-O2"])
+    except _BuildFailed as reason:
+        raise Unsupported(
+            f"the compiler {compiler[0]} cannot build host kernels ({reason}): {_REMEDY}"
+        ) from None
+    entries = (f"HOST_ENTRY(launch_{n}, {kernel})\n" for n, kernel in enumerate(module.names))
+    source = source_text(KERNEL_FOLDER / "host" / "cuda.h", module.path) + "".join(entries)
+    command = [*compiler, "-nostdinc", *(_checking_flags(compiler) if checked else ["-O2"])]
+    link = [*compiler, "-shared", "-pthread", "-Wl,-z,defs", str(runtime_object)]
+    try:
+        return ctypes.CDLL(str(_built(folder / f"{module.path.stem}.so", source, command, link)))
+    except _BuildFailed as reason:
+        raise InputError(
+            f"{module.path.name} is not in the subset of CUDA that the host device runs: {reason}"
+        ) from None
+
+
+def _compiler() -> tuple[str, ...]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(command[0]):
-            return [path, *command[1:]]
+            return (path, *command[1:])
     missing = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
     raise Unsupported(f"host kernels need a C++ compiler, and {missing}: {_REMEDY}")
 
 
-def _host_source(module: Module) -> str:
-    entries = (
-        f"HOST_ENTRY(launch_{number}, {kernel})" for number, kernel in enumerate(module.names)
-    )
-    return "\n".join([source_text(KERNEL_FOLDER / "host.h"), source_text(module.path), *entries])
+@functools.cache
+def _checking_flags(compiler: tuple[str, ...]) -> list[str]:
+    """They insert calls that host/accesses.h answers. -O2 would add loads that the source lacks."""
+    version = subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+    flags = ["-O1", "-g1", "-gdwarf-4", "-fno-exceptions", "-fstack-clash-protection"]
+    flags.append("-fsanitize=thread,alignment")
+    if "clang" in version:
+        return [*flags, "-fsanitize=array-bounds", "-mllvm", "-tsan-instrument-read-before-write"]
+    return [*flags, "-fsanitize=bounds-strict", "--param=tsan-instrument-func-entry-exit=0"]
 
 
-def _load_or_build(path: Path, compiler: list[str], source: str) -> ctypes.CDLL:
-    with suppress(OSError):
-        return ctypes.CDLL(str(path))
+class _BuildFailed(Exception):
+    pass
+
+
+def _built(name: Path, source: str, command: Sequence[str], link: Sequence[str] = ()) -> Path:
+    """The cached object file, or with `link` the library; its name holds all that went into it."""
+    command = [*command, *_FLAGS, "-c", "-x", "c++", "-"]
+    machine = platform.machine(), platform.libc_ver(), Path(command[0]).stat().st_mtime_ns
+    digest = hashlib.sha256(repr([source, command, link, machine]).encode()).hexdigest()
+    path = name.with_stem(f"{name.stem}-{digest[:16]}")
+    if path.exists():
+        return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
         # The lock only saves work. Where a file system has none, the rename keeps builds whole.
         with suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-        with suppress(OSError):
-            return ctypes.CDLL(str(path))
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            command = [*compiler, *_FLAGS, "-x", "c++", "-", "-o", str(draft)]
-            build = subprocess.run(command, input=source, capture_output=True, text=True)
-            if build.returncode or not draft.exists():
-                reason = build.stderr.strip()[:600] or f"exit status {build.returncode}"
-                raise Unsupported(
-                    f"the compiler {compiler[0]} cannot build host kernels ({reason}): {_REMEDY}"
-                )
-            draft.replace(path)
-    return ctypes.CDLL(str(path))
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                draft = _run(command, source, Path(scratch, "draft.o"))
+                draft = _run([*link, str(draft)], "", Path(scratch, "draft.so")) if link else draft
+                draft.replace(path)
+    return path
+
+
+def _run(command: Sequence[str], source: str, result: Path) -> Path:
+    done = subprocess.run(
+        [*command, "-o", str(result)], input=source, capture_output=True, text=True
+    )
+    if "No space left" in done.stderr:
+        raise OSError(f"no space left for {result}")
+    if done.returncode or not result.exists():
+        errors = [
+            line for line in done.stderr.splitlines() if "error" in line or "undefined" in line
+        ]
+        reason = "; ".join(errors[:3]) or done.stderr.strip() or f"exit status {done.returncode}"
+        raise _BuildFailed(reason[:600])
+    return result

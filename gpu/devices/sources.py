@@ -2,8 +2,10 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 NVRTC_OPTIONS = ("--std=c++17",)
@@ -22,15 +24,31 @@ class Kernel:
     name: str
 
 
+@dataclass(frozen=True)
+class Out:
+    """Marks an array that a kernel only writes: all of it, unless `whole` is false."""
+
+    array: Any
+    whole: bool = True
+
+
 @functools.cache
-def source_text(path: Path) -> str:
-    """A source with its own headers pasted in: CuPy's cache would not see a header change."""
-    return re.sub(
-        r'^#include "([\w.]+)"$',
-        lambda match: source_text(path.with_name(match[1])),
-        path.read_text(encoding="utf-8"),
-        flags=re.MULTILINE,
-    )
+def source_text(*paths: Path) -> str:
+    """Sources with each of their headers pasted in once: CuPy's cache would miss a change."""
+    seen: set[str] = set()
+
+    def lines_of(path: Path) -> Iterator[str]:
+        if (text := path.read_text(encoding="utf-8")) in seen:
+            return
+        seen.add(text)
+        yield f'#line 1 "{path.name}"'
+        for number, line in enumerate(text.splitlines(), start=1):
+            if header := re.fullmatch(r'#include "([\w./]+)"', line):
+                yield from lines_of(path.parent / header[1])
+                line = f'#line {number + 1} "{path.name}"'
+            yield line
+
+    return "\n".join(line for path in paths for line in lines_of(path)) + "\n"
 
 
 # Complex values are summed as pairs of floats, and signed integers as unsigned ones, which wrap.
@@ -67,4 +85,24 @@ DATA_NORM = Module(
     KERNEL_FOLDER / "data_norm.cu",
     tuple(f"{step}<{real}>" for step in _DATA_NORM_STEPS for real in REAL_TYPES.values()),
 )
-MODULES = (COALESCE, DATA_NORM)
+HALF_TYPES = {"bfloat16": "BFloat16", "float16": "Half"}
+
+
+def _of_halves(file: str, *templates: str) -> Module:
+    names = (template.format(half) for template in templates for half in HALF_TYPES.values())
+    return Module(KERNEL_FOLDER / file, tuple(dict.fromkeys(names)))
+
+
+SELF_TEST = _of_halves("self_test.cu", "run_instructions<{}>")
+WINT2_DECODE = _of_halves(
+    "wint2_decode.cu", "decode_matrices<{}, false>", "decode_matrices<{}, true>"
+)
+MOE_ROWS = _of_halves(
+    "moe_rows.cu", "plan_tiles", "activate<{}>", "write_rows<{}>", "activate_stored<{}>"
+)
+MOE_PLAIN = _of_halves("moe_plain.cu", "wint2_gemm<{}>", "dense_gemm<{}>")
+MOE_MMA = _of_halves("moe_mma.cu", "wint2_gemm<{}>", "dense_gemm<{}>")
+MOE_ROUTING = _of_halves("moe_routing.cu", "choose_experts", "combine_outputs<{}>")
+# They use instructions.cuh, so on a GPU the self-test runs before them.
+NEED_SM_80 = (WINT2_DECODE, MOE_PLAIN, MOE_MMA)
+MODULES = (COALESCE, DATA_NORM, SELF_TEST, WINT2_DECODE, MOE_ROWS, MOE_PLAIN, MOE_MMA, MOE_ROUTING)

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardcheck.gpu.devices.base import Array
 from shardcheck.gpu.devices.host import HostDevice
-from shardcheck.gpu.devices.sources import Kernel
+from shardcheck.gpu.devices.sources import Kernel, Out
 from shardcheck.schema.dtypes import HostArray
 
 # All that a strict array offers. A test holds each name to cupy.ndarray.
@@ -117,4 +117,5 @@ class StrictHostDevice(HostDevice):
         return staging, lambda: np.copyto(target, staging)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
-        super().launch(kernel, blocks, threads, *_unwrap(args))
+        plain = (Out(_unwrap(a.array), a.whole) if isinstance(a, Out) else _unwrap(a) for a in args)
+        super().launch(kernel, blocks, threads, *plain)

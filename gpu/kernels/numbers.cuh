@@ -5,22 +5,38 @@ __device__ __forceinline__ unsigned shift_right_rounded(unsigned bits, unsigned 
   return (bits + (1u << (by - 1)) - 1u + ((bits >> by) & 1u)) >> by;
 }
 
-struct BFloat16 {
+// kOne is the bits of 1, and kUnitLastPlace those of the first number whose last place is 1.
+template <typename T>
+struct Bits16 {
   unsigned short bits;
 
-  __device__ explicit BFloat16(float value) {
+  __device__ __forceinline__ static T from_bits(unsigned low_half) {
+    T value;
+    value.bits = low_half;
+    return value;
+  }
+};
+
+struct BFloat16 : Bits16<BFloat16> {
+  static constexpr unsigned kOne = 0x3f80u, kUnitLastPlace = 0x4300u;
+
+  BFloat16() = default;
+  __device__ __forceinline__ explicit BFloat16(float value) {
     const unsigned wide = __float_as_uint(value);
     const bool is_nan = (wide & 0x7fffffffu) > 0x7f800000u;
     bits = is_nan ? 0x7fc0u : shift_right_rounded(wide, 16);
   }
 
-  __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+  __device__ __forceinline__ explicit operator float() const {
+    return __uint_as_float(unsigned(bits) << 16);
+  }
 };
 
-struct Half {
-  unsigned short bits;
+struct Half : Bits16<Half> {
+  static constexpr unsigned kOne = 0x3c00u, kUnitLastPlace = 0x6400u;
 
-  __device__ explicit Half(float value) {
+  Half() = default;
+  __device__ __forceinline__ explicit Half(float value) {
     const unsigned size = __float_as_uint(value) & 0x7fffffffu;
     const unsigned exponent = size >> 23;
     unsigned narrow = 0;
@@ -36,7 +52,7 @@ struct Half {
     bits = ((__float_as_uint(value) >> 16) & 0x8000u) | narrow;
   }
 
-  __device__ explicit operator float() const {
+  __device__ __forceinline__ explicit operator float() const {
     const unsigned size = bits & 0x7fffu;
     unsigned wide = (size << 13) + ((127u - 15u) << 23);
     if (size >= 0x7c00u) wide = (size << 13) | 0x7f800000u;

@@ -8,7 +8,7 @@ import numpy as np
 from shardcheck.gpu.agreement import agreeing
 from shardcheck.gpu.collectives.reducing import all_reduce
 from shardcheck.gpu.devices import Array, Device, device_of
-from shardcheck.gpu.devices.sources import DATA_NORM, REAL_TYPES, Kernel
+from shardcheck.gpu.devices.sources import DATA_NORM, REAL_TYPES, Kernel, Out
 from shardcheck.gpu.training.rings import resolve_ring
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.validate import number
@@ -36,7 +36,7 @@ def data_norm(x: Array, summary: Array) -> Normalised:
     device, (x, summary) = _checked(x=x, summary=summary)
     xp, (rows, channels) = device.xp, _sizes(x)
     (means, scales), y = _means_and_scales(device, summary), xp.empty(x.shape, dtype=x.dtype)
-    device.launch_over(_kernel("normalise", x), x.size, x, means, scales, rows, channels, y)
+    device.launch_over(_kernel("normalise", x), x.size, x, means, scales, rows, channels, Out(y))
     return Normalised(y, means, scales)
 
 
@@ -65,15 +65,15 @@ def data_norm_backward(
         means, scales = _means_and_scales(device, summary)
     xp, (rows, channels) = device.xp, _sizes(x)
     dx, statistics, updated = (xp.empty(a.shape, dtype=x.dtype) for a in (x, summary, summary))
-    device.launch_over(_kernel("input_gradient", x), x.size, dy, scales, rows, channels, dx)
+    device.launch_over(_kernel("input_gradient", x), x.size, dy, scales, rows, channels, Out(dx))
     if channels:
         blocks, lanes = -(-x.shape[1] // _WIDTH), min(1 + len(x) // _ROWS_A_LANE, _MOST_LANES)
-        arguments = x, means, rows, channels, epsilon32, statistics
+        arguments = x, means, rows, channels, epsilon32, Out(statistics)
         device.launch(_kernel("batch_statistics", x), blocks, lanes * _WIDTH, *arguments)
     if group:
         all_reduce(group, statistics, out=statistics)
     count, update = np.int64(summary.size), _kernel("decayed_update", x)
-    device.launch_over(update, summary.size, summary, statistics, count, decay32, updated)
+    device.launch_over(update, summary.size, summary, statistics, count, decay32, Out(updated))
     return DataNormStep(dx, statistics, updated)
 
 
@@ -87,7 +87,7 @@ def _means_and_scales(device: Device, summary: Array) -> tuple[Array, Array]:
     xp, channels = device.xp, summary.shape[1]
     means, scales = (xp.empty(channels, dtype=summary.dtype) for _ in range(2))
     kernel = _kernel("means_and_scales", summary)
-    device.launch_over(kernel, channels, summary, np.int64(channels), means, scales)
+    device.launch_over(kernel, channels, summary, np.int64(channels), Out(means), Out(scales))
     return means, scales
 
 

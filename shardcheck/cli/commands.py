@@ -82,6 +82,18 @@ def replay(
 
 
 @app.command()
+def bench(
+    ops: Annotated[list[str] | None, Argument(metavar="[OP_GLOB]...", help="Default: all.")] = None,
+    device: Device = "auto",
+    out: Out = Path("out"),
+) -> int:
+    """Time an op beside its baselines, and verify the results."""
+    from shardcheck.cli.bench import run_benchmarks
+
+    return run_benchmarks(ops or [], device, out)
+
+
+@app.command()
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...")],
     out: Annotated[

@@ -15,8 +15,9 @@ def warn(message: str) -> None:
 def conclude(records: Sequence[Record], report: Path) -> int:
     counts = Counter(record.status for record in records)
     tally = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
-    cases = sum(record.cases for record in records)
-    print(f"{tally or 'no records'}; {cases:,} case{'s' * (cases != 1)}")
+    checks = [record.cases for record in records if record.kind == "check"]
+    cases = f"; {sum(checks):,} case{'s' * (sum(checks) != 1)}" if checks else ""
+    print(f"{tally or 'no records'}{cases}")
     print(f"report: {report.absolute()}", flush=True)
     if any(record.is_finding for record in records):
         return 1

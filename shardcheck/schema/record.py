@@ -93,6 +93,15 @@ class Record:
     drawn: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     # For a run of several steps: figures such as the loss, each with one value a step.
     series: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # For a benchmark point, where `seconds` is the median of one call and `cases` counts samples.
+    ranks: int | None = None
+    bytes: int | None = None
+    workload: str | None = None
+    spread: float | None = None
+    # What this subject must read and write, and the bytes a second that a copy reached.
+    bytes_moved: int | None = None
+    memory_bandwidth: float | None = None
+    hardware: str | None = None
     kind: str = "check"
     format: int = RECORD_FORMAT
     # Fields that this version does not know, kept as they were read.
@@ -102,13 +111,24 @@ class Record:
     def is_finding(self) -> bool:
         return self.status in FINDINGS
 
+    @property
+    def bandwidth_share(self) -> float | None:
+        if not (self.bytes_moved and self.memory_bandwidth and self.seconds):
+            return None
+        return self.bytes_moved / self.seconds / self.memory_bandwidth
+
     def __getitem__(self, name: str) -> Any:
         return self.to_dict()[name]
 
     def verdict_line(self) -> str:
         where = f"[{self.subject}, {self.world}, {self.device}]"
         line = f"{self.status.upper():<11} {self.op:<22} {where}"
-        if self.cases:
+        if self.workload:
+            line = f"{self.status.upper():<11} {self.op} [{self.subject}, {self.device}] "
+            line += f"{self.workload}: {1e3 * self.seconds:.4g} ms, spread {self.spread or 0:.0%}"
+            if share := self.bandwidth_share:
+                line += f", {100 * share:.3g}% of memory bandwidth"
+        elif self.cases:
             line += f" {self.cases} case{'s' * (self.cases != 1)} in {self.seconds:.1f} s"
         if self.declined:
             line += f", {self.declined} declined"
@@ -216,6 +236,9 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys(("message", "case", "repro", "replay"), _text),
     **dict.fromkeys(("cases", "declined", "invalid_calls", "format"), _count),
     **dict.fromkeys(("seconds", "worst_ratio"), _number),
+    **dict.fromkeys(("workload", "hardware"), _text),
+    **dict.fromkeys(("ranks", "bytes", "bytes_moved"), _count),
+    **dict.fromkeys(("spread", "memory_bandwidth"), _number),
     "seed": integer,
     "ratios": lambda value, name: integers(value, name, 0, 2**53),
     "drawn": _drawn,

@@ -11,16 +11,20 @@ from shardcheck.sim.ops.chain import CHAIN
 from shardcheck.sim.ops.computing import COMPUTING_OPS
 from shardcheck.sim.ops.data_parallel import DATA_PARALLEL_STEP
 from shardcheck.sim.ops.dense import DENSE_OPS
+from shardcheck.sim.ops.experts import EXPERT_OPS
 from shardcheck.sim.ops.gradients import GRADIENT_OPS
 from shardcheck.sim.ops.moe import MOE_OPS
 from shardcheck.sim.ops.moving import MOVING_OPS
+from shardcheck.sim.ops.routing import ROUTING_OPS
 from shardcheck.sim.ops.sparse import SPARSE_ALL_REDUCE
 from shardcheck.sim.ops.training import TRAINING_OPS
 
 _COLLECTIVES = (*DENSE_OPS, SPARSE_ALL_REDUCE)
 _ON_TENSORS = (*MOVING_OPS, *COMPUTING_OPS, *GRADIENT_OPS, *MOE_OPS, CHAIN)
 _OF_TRAINING = (*TRAINING_OPS, DATA_PARALLEL_STEP)
-OPS: dict[str, Op] = {op.name: op for op in (*_COLLECTIVES, *_ON_TENSORS, *_OF_TRAINING)}
+_OF_EXPERTS = (*EXPERT_OPS, *ROUTING_OPS)
+_ALL = (*_COLLECTIVES, *_ON_TENSORS, *_OF_TRAINING, *_OF_EXPERTS)
+OPS: dict[str, Op] = {op.name: op for op in _ALL}
 
 
 def get_op(name: str) -> Op:

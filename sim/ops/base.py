@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -27,6 +28,11 @@ NARROWABLE = (
     "trans_y",
     "sync_stats",
     "gradients_mean",
+    "used_in_ep_low_latency",
+    "capacity",
+    "sub_mesh_size",
+    "norm_topk_prob",
+    "routed_scaling_factor",
 )
 OF_LAYOUTS = ("split", "partial")
 # A collective's arguments, where its function does not take them.
@@ -132,8 +138,14 @@ class GroupOp(Op):
     invalid_calls: Sequence[InvalidCall] = ()
     operand_type: type = StridedArray
     dtypes: Sequence[str] = tuple(DTYPES)
-    # If it is not the operands'.
-    result_dtype: str | None = None
+    # If it is not the data's. A list may have one for each item.
+    result_dtype: str | Sequence[str | None] | None = None
+    # The operands that may be absent: an empty list in a case, and None in a call.
+    optional: Sequence[str] = ()
+    # An op that does not communicate is drawn on one rank, unless a mesh is asked for.
+    is_local: bool = False
+    # What the report counts beyond the usual edge cases: labels, and whether a group has each.
+    edge_cases: Callable[..., Iterable[tuple[str, object]]] | None = None
     # Whether all ranks of a group get one result, which must then have the same bits. For a list,
     # a function may say from the arguments which part does, or None.
     replicated: bool | Callable[..., slice | None] = False
@@ -142,6 +154,13 @@ class GroupOp(Op):
     @property
     def keywords(self) -> tuple[str, ...]:
         return () if self.observer else self.arguments
+
+    def as_called(self, operands: Sequence[Any]) -> list[Any]:
+        names = chain(self.operands, repeat(""))
+        return [
+            None if name in self.optional and isinstance(x, list) and not x else x
+            for name, x in zip(names, operands, strict=False)
+        ]
 
     def dtypes_in(self, space: Space) -> list[str]:
         return [dtype for dtype in super().dtypes_in(space) if dtype in self.dtypes]

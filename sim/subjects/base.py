@@ -52,6 +52,9 @@ class Subject:
             if not is_inexact(DTYPES[self.accumulate]):
                 raise InputError(f"accumulate must be a float dtype, not {self.accumulate}")
 
+    def _prepare(self, op: str, device: str) -> None:
+        """Runs before a case's deadline starts, so that a slow build is not taken for a hang."""
+
 
 def _mapping(value: Any, name: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):

@@ -7,9 +7,12 @@ from typing import Any
 
 from shardcheck import gpu
 from shardcheck.gpu.devices import device_of
+from shardcheck.gpu.devices.host_build import load_module
+from shardcheck.gpu.devices.sources import COALESCE, DATA_NORM
 from shardcheck.gpu.work import Collective
 from shardcheck.schema.mesh import Mesh
 from shardcheck.sim.subjects.base import Subject
+from shardcheck.sim.subjects.builtin_moe import MOE_FUNCTIONS, MOE_KERNELS, MOE_OPTIONS
 from shardcheck.sim.subjects.builtin_tensors import TENSOR_FUNCTIONS
 from shardcheck.sim.subjects.builtin_training import TRAINING_FUNCTIONS, TRAINING_OPTIONS
 
@@ -72,13 +75,23 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _POLL = {"poll": (False, True)}
 
-BUILTIN = Subject(
+_KERNELS = {"sparse_all_reduce": (COALESCE,), "data_norm": (DATA_NORM,), **MOE_KERNELS}
+
+
+class _Builtin(Subject):
+    def _prepare(self, op: str, device: str) -> None:
+        for module in _KERNELS.get(op, ()) if device != "cuda" else ():
+            load_module(module, checked=True)
+
+
+BUILTIN = _Builtin(
     "builtin",
-    {**_FUNCTIONS, **TENSOR_FUNCTIONS, **TRAINING_FUNCTIONS},
+    {**_FUNCTIONS, **TENSOR_FUNCTIONS, **TRAINING_FUNCTIONS, **MOE_FUNCTIONS},
     options={
         **dict.fromkeys(_FUNCTIONS, _POLL),
         **{name: {"with_shape": (True, True, True, False)} for name in TENSOR_FUNCTIONS},
         **TRAINING_OPTIONS,
+        **MOE_OPTIONS,
         "all_reduce": {"algorithm": ("ring", "recursive_doubling", "auto"), **_POLL},
         "sparse_all_reduce": {"algorithm": ("all_gather", "index_range"), **_POLL},
         "send_recv": {"any_source": (False, True)},

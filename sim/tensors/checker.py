@@ -60,7 +60,8 @@ class TensorChecker(Checker):
             # A rank may change its own lists, as it could in a process of its own.
             own = {k: v if isinstance(v, Layout) else copy.deepcopy(v) for k, v in keywords.items()}
             tasks[rank] = RankTask(
-                self.device, everyone, (0,), 0, rank, self.op.grouped(blocks), case.args, own
+                *(self.device, everyone, (0,), 0, rank, case.schedule),
+                *(self.op.grouped(blocks), case.args, own),
             )
         return Job(self._program, [everyone.ranks], tasks, case.schedule, self.device)
 

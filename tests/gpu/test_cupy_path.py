@@ -3,8 +3,10 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +15,16 @@ from fake_cupy import FakeCupy, Stream
 import shardcheck as sc
 from shardcheck.gpu.devices import get_device, strict
 from shardcheck.gpu.devices.cuda import CudaDevice
+from shardcheck.gpu.devices.machine_code import (
+    WEIGHTS_A_PASS,
+    disassemble,
+    matrix_count,
+    matrix_loops,
+)
 from shardcheck.gpu.devices.nvrtc import ARCHITECTURES, compile_cubin
-from shardcheck.gpu.devices.sources import KERNEL_FOLDER, MODULES, Module
+from shardcheck.gpu.devices.sources import KERNEL_FOLDER, MODULES, MOE_MMA, Kernel, Module
 
+compiled = functools.cache(compile_cubin)
 SOURCES = sorted(Path(sc.gpu.__file__).parent.rglob("*.py"))
 
 
@@ -29,9 +38,21 @@ def cupy():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.path.name)
 def test_every_kernel_compiles_with_nvrtc(module, architecture):
-    cubin, symbols = compile_cubin(module, architecture)
+    cubin, symbols, log = compiled(module, architecture)
     assert cubin.startswith(b"\x7fELF")
     assert all(symbol.encode() in cubin for symbol in symbols)
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@pytest.mark.parametrize("kernel", ["wint2_gemm<BFloat16>", "wint2_gemm<Half>"])
+def test_the_sm_90_build_runs_on_tensor_cores_from_registers(kernel):
+    cubin, symbols, _ = compiled(MOE_MMA, "sm_90")
+    loops = list(matrix_loops(disassemble(cubin, symbols[MOE_MMA.names.index(kernel)])))
+    assert sorted(map(matrix_count, loops)) == [32, 64, 128]
+    for names in loops:
+        assert names["LDG.E.128"] > 4
+        assert not [name for name in names if name.startswith(("STG", "STL", "LDL"))]
+        assert names.total() < 5 * WEIGHTS_A_PASS
 
 
 def test_every_source_is_a_listed_module():
@@ -148,3 +169,17 @@ def test_work_stays_on_the_stream_where_it_started(fake):
     with scope():
         fake.streams[-1].queued.append(lambda: ran_on.append(fake.streams[-1]))
     assert ran_on == [side]
+
+
+def test_the_self_test_runs_before_the_first_kernel_that_needs_it(fake, monkeypatch):
+    def fails(device):
+        raise RuntimeError("self-test")
+
+    monkeypatch.setattr("shardcheck.gpu.devices.cuda.require_modelled_instructions", fails)
+    kernel = Kernel(MOE_MMA, MOE_MMA.names[0])
+    fake.cuda.Device = lambda: SimpleNamespace(compute_capability="90")
+    with pytest.raises(RuntimeError, match="self-test"):
+        CudaDevice().launch(kernel, 1, 128)
+    fake.cuda.Device = lambda: SimpleNamespace(compute_capability="75")
+    with pytest.raises(sc.Unsupported, match="needs sm_80, not sm_75"):
+        CudaDevice().launch(kernel, 1, 128)

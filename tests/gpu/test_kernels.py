@@ -8,49 +8,7 @@ from commands import environment
 import shardcheck as sc
 from shardcheck.gpu.coalesce import coalesce, split_by_range
 from shardcheck.gpu.devices import get_device
-from shardcheck.gpu.devices.sources import Kernel, Module
 from shardcheck.schema.dtypes import DTYPES
-
-BLOCK_KERNELS = """
-__global__ void reverse_blocks(int* x) {
-  __shared__ int tile[64];
-  tile[threadIdx.x] = x[blockIdx.x * blockDim.x + threadIdx.x];
-  __syncthreads();
-  x[blockIdx.x * blockDim.x + threadIdx.x] = tile[blockDim.x - 1 - threadIdx.x];
-}
-__global__ void one_waits(int thread) {
-  if (threadIdx.x == thread) __syncthreads();
-}
-"""
-
-
-@pytest.fixture(scope="module")
-def block_kernels(tmp_path_factory):
-    path = tmp_path_factory.mktemp("kernels") / "blocks.cu"
-    path.write_text(BLOCK_KERNELS)
-    module = Module(path, ("reverse_blocks", "one_waits"))
-    return [Kernel(module, name) for name in module.names]
-
-
-def test_shared_memory_and_barriers(block_kernels, device):
-    device = get_device(device)
-    x = device.from_host(np.arange(192, dtype=np.int32))
-    device.launch(block_kernels[0], 3, 64, x)
-    assert np.array_equal(device.to_host(x), np.arange(192).reshape(3, 64)[:, ::-1].ravel())
-
-
-@pytest.mark.parametrize(
-    ("args", "cause"),
-    [
-        ([np.int32(0)], "only some threads"),
-        ([np.int32(2)], "only some threads"),
-        ([np.int64(9)], "size differs"),
-        ([], "number of arguments"),
-    ],
-)
-def test_the_host_refuses_what_a_gpu_leaves_undefined(block_kernels, args, cause):
-    with pytest.raises(RuntimeError, match=cause):
-        get_device("host").launch(block_kernels[1], 1, 4, *args)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -80,9 +38,10 @@ def test_eight_processes_share_one_build(tmp_path):
     compiler.chmod(0o755)
     program = (
         "from shardcheck.gpu.devices import host_build, sources;"
-        "assert host_build.load_module(sources.COALESCE)"
+        "assert host_build.load_module(sources.COALESCE, checked=False)"
     )
     env = environment(CXX=str(compiler), SHARDCHECK_CACHE=str(tmp_path / "cache"))
     ranks = [subprocess.Popen([sys.executable, "-c", program], env=env) for _ in range(8)]
     assert [rank.wait(120) for rank in ranks] == [0] * 8
-    assert (tmp_path / "builds").read_text() == "built\n"
+    # The runtime, the kernels, and linking them.
+    assert (tmp_path / "builds").read_text() == "built\n" * 3

@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import ROOT, mpirun, run
 
@@ -32,7 +33,8 @@ def test_every_recorded_case_matches():
         "leaves the mesh to the other: 8",
     ):
         assert line + "\n" in done.stdout
-    assert done.stdout.count(" 0 failed") == 7
+    assert done.stdout.count(" 0 failed") == 13
+    assert done.stdout.count(" kernel, mpi, ") == done.stdout.count(" kernel, sim, ") == 12
     # Of data_norm in two dtypes, then of each small network and its joined batch, then of sums.
     errors = re.findall(r"  (?:largest|the same) .*: (\S+)", done.stdout)
     limits = [3e-7, 3e-16, 1e-6, 1e-4, 1e-6, 1e-4, 4e-5]
@@ -118,3 +120,25 @@ def test_bad_input_is_one_line_and_exit_2():
     for done, cause in [(run([*SCENARIO, "."]), "known files"), (run_on({}), "line 1: it lacks")]:
         (line,) = done.stderr.splitlines()
         assert (done.returncode, cause in line) == (2, True)
+
+
+def test_2_bit_recordings_that_differ_fail_on_both_sides():
+    for name, factor in ("decode_edge_bf16.npz", 1 + 2**-7), ("ffn_normal_fp16.npz", 3):
+        arrays = dict(np.load(RECORDING.with_name(name)))
+        arrays["expected"][0, 0] *= np.float32(factor)
+        np.savez(name, **arrays)
+    done = run([*SCENARIO, "."])
+    assert (done.returncode, done.stdout.count("0 passed, 1 failed")) == (1, 2)
+    assert [done.stdout.count(why) for why in ("W is not the", "past 0.0002")] == [5, 5]
+
+
+def test_a_cut_npz_file_is_one_line():
+    Path("ffn_normal_bf16.npz").write_bytes(
+        RECORDING.with_name("ffn_normal_bf16.npz").read_bytes()[:999]
+    )
+    done = run([*SCENARIO, "."])
+    assert (done.returncode, done.stderr.count("\n"), "no readable .npz" in done.stderr) == (
+        2,
+        1,
+        True,
+    )

@@ -1,0 +1,62 @@
+"""Reads the GEMM's inner loops from its machine code: `python -m` this module. Needs no GPU."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+
+from shardcheck.gpu.devices.nvrtc import compile_cubin
+from shardcheck.gpu.devices.sources import MOE_MMA
+
+# In one pass of the loop, a lane takes 64 rows of 4 columns.
+WEIGHTS_A_PASS = 256
+_MMA_A_TOKEN = 4
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)")
+
+
+def disassemble(cubin: bytes, symbol: str) -> list[str]:
+    """One kernel's lines, from NVIDIA's nvdisasm, which the dev extra installs."""
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm") or []
+    program = next(file for file in files if file.name == "nvdisasm").locate()
+    with tempfile.NamedTemporaryFile() as file:
+        # CuPy drops the last byte, as if it ended a string.
+        file.write(cubin + b"\0")
+        file.flush()
+        command = [str(program), "--print-code", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return text.partition(f"\n.text.{symbol}:")[2].partition("\n//-----")[0].splitlines()
+
+
+def matrix_loops(lines: list[str]) -> Iterator[Counter[str]]:
+    """The instructions, by name, of each innermost loop that holds a matrix instruction."""
+    labels: dict[str, int] = {}
+    last_end = 0
+    for end, line in enumerate(lines):
+        if line.endswith(":"):
+            labels[line[:-1]] = end
+        target = re.search(r"BRA.*`\((.*)\)", line)
+        if target and (start := labels.get(target[1], -1)) > last_end:
+            names = Counter(_INSTRUCTION.findall("\n".join(lines[start : end + 1])))
+            if matrix_count(names):
+                last_end = end
+                yield names
+
+
+def matrix_count(names: Counter[str]) -> int:
+    return sum(count for name, count in names.items() if name.startswith("HMMA.16816.F32"))
+
+
+def main() -> None:
+    cubin, symbols, log = compile_cubin(MOE_MMA, "sm_90")
+    for name, symbol in zip(MOE_MMA.names, symbols, strict=True):
+        usage = re.search(rf"properties for {symbol}\n.*frame, (.*)\n.*Used (\d+ registers)", log)
+        print(f"{name} on sm_90:", *(usage.groups()[::-1] if usage else ()), sep="  ")
+        for names in sorted(matrix_loops(disassemble(cubin, symbol)), key=matrix_count):
+            tokens, each = matrix_count(names) // _MMA_A_TOKEN, names.total() / WEIGHTS_A_PASS
+            print(f"  up to {tokens} tokens: {each:.2f} instructions a weight")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Benchmarks. Each verifies the results that it times."""

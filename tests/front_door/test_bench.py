@@ -1,0 +1,59 @@
+import time
+from pathlib import Path
+
+import pytest
+from commands import records
+
+from shardcheck.cli import main
+from shardcheck.gpu.devices import get_device
+from shardcheck.sim.bench import expert_ffn, timing
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(expert_ffn, "TOKENS", (1, 16))
+    monkeypatch.setattr(timing, "_POINT_SECONDS", 0)
+    monkeypatch.setattr(timing, "_HOST_COPY_BYTES", 2**20)
+
+
+def test_each_subject_is_timed_on_the_same_work(capsys):
+    assert main(["bench", "moe_expert_ffn_wint2", "--device", "strict-host"]) == 0
+    points, printed = records(), capsys.readouterr()
+    subjects = ["builtin", "bfloat16-numpy", "decode-then-numpy"]
+    assert [(p["kind"], p["status"], p["subject"]) for p in points] == [
+        ("bench", "pass", subject) for subject in subjects * 2
+    ]
+    # Two experts of 98,304 weights at 2.0625 bits, 512 columns at 10 bytes, and two rows each way.
+    assert {p["bytes"] for p in points[:3]} == {2 * (25_344 + 5_120) + 2 * 2 * 512}
+    assert all(p["seconds"] > 0 and p["cases"] >= 5 and p["ranks"] == 1 for p in points)
+    assert printed.out.count("% of memory bandwidth") == 6
+    assert "say nothing of a GPU" in printed.err
+    page = Path("out/report.html").read_text()
+    assert (page.count("tokens=16 H=256"), "No result here comes from a GPU" in page) == (1, True)
+    assert (main(["report", "out"]), Path("out/report.html").read_text()) == (0, page)
+
+
+def test_a_fast_wrong_answer_is_a_finding(monkeypatch):
+    monkeypatch.setattr(expert_ffn, "moe_expert_ffn_wint2", lambda x, totals, **weights: x)
+    assert main(["bench", "--device", "host"]) == 1
+    assert [point["status"] for point in records()] == ["wrong", "pass", "pass"] * 2
+    assert "2 findings" in Path("out/report.html").read_text()
+
+
+def test_an_op_without_a_benchmark_is_bad_usage(capsys):
+    assert main(["bench", "barrier"]) == 2
+    assert "barrier has no benchmark" in capsys.readouterr().err
+
+
+def test_calls_take_turns_and_get_their_own_median(monkeypatch):
+    clock, order = [0.0], []
+
+    def taking(name, seconds):
+        return lambda: (order.append(name), clock.append(clock[-1] + seconds))
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    timings = timing.time_calls(get_device("host"), {"a": taking("a", 1), "b": taking("b", 3)})
+    assert ([one[:3] for one in timings.values()], order[4:]) == (
+        [(1, 0, 5), (3, 0, 5)],
+        [*"ab"] * 5,
+    )
