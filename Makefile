@@ -44,7 +44,9 @@ kernels: install
 wheel-check: install
 	$(RUN) bash .ci/check-install
 
+# Where Python may not write bytecode, every rank that starts would compile the sources again.
 install: $(VENV)/installed
+	@$(BIN)/python -m compileall -q shardcheck gpu reference reports sim
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

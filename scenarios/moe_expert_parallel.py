@@ -22,11 +22,11 @@ from shardcheck.output.recording import record_check
 from shardcheck.reference.experts import choose
 from shardcheck.schema.case import Case, StridedArray, map_arrays
 from shardcheck.schema.dtypes import DTYPES
+from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.sim.check import Check
 from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.expert_bounds import doubtful_tokens
 from shardcheck.sim.ops import OPS
-from shardcheck.sim.ops.experts import MATRICES, SCALES
 from shardcheck.sim.subjects.builtin import BUILTIN
 from shardcheck.sim.worlds.choose import WORLDS, open_world
 from shardcheck.sim.worlds.own_job import drive_program

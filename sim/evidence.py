@@ -1,8 +1,13 @@
 """Lays a verdict's case out as text, for its record."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from shardcheck.reference.mesh import groups
 from shardcheck.schema.case import Case
 from shardcheck.schema.record import Evidence, RankEvidence
+from shardcheck.sim.ops import get_op
+from shardcheck.sim.ops.base import GroupOp
 from shardcheck.sim.showing import MOST_RANKS, show
 from shardcheck.sim.tensors.evidence import tensor_evidence
 from shardcheck.sim.verdict import Verdict
@@ -29,7 +34,7 @@ def evidence_of(verdict: Verdict) -> Evidence:
                 rank,
                 *seats[rank],
                 blamed=rank in blamed,
-                inputs="\n".join(show(operand) for operand in inputs[rank]),
+                inputs=_inputs(case, inputs[rank]),
                 got=show(verdict.outputs[rank]) if returned else "",
                 expected=show(want.value, want.dtype) if want and returned else "",
             )
@@ -42,6 +47,14 @@ def evidence_of(verdict: Verdict) -> Evidence:
     )
     call += f", schedule {case.schedule}"
     return Evidence(case.mesh.shape, case.mesh.ranks, call, tuple(ranks), (*fault.notes, *hidden))
+
+
+def _inputs(case: Case, operands: Sequence[Any]) -> str:
+    op = get_op(case.op)
+    if len(operands) < 2 or not isinstance(op, GroupOp):
+        return "\n".join(map(show, operands))
+    named = zip(op.operands, op.as_called(operands), strict=True)
+    return "\n".join(f"{name}: {show(x)}".replace("\n", "\n  ") for name, x in named)
 
 
 def _call(case: Case) -> str:

@@ -87,7 +87,8 @@ def filler(size: int, dtype: Any, start: int = 0) -> HostArray:
     """Finite, unremarkable values that differ from place to place, so that any write shows."""
     if dtype.kind == "b":
         return np.asarray((np.arange(size) + start) % 3 == 0)
-    return np.asarray((np.arange(size) * 7 + start) % 41 + 53).astype(dtype)
+    period = ((np.arange(min(size, 41)) * 7 + start) % 41 + 53).astype(dtype)
+    return np.tile(period, -(-size // 41))[:size]
 
 
 def run_rank(

@@ -126,6 +126,10 @@ class Case:
                 f"the mesh has {self.mesh.size} ranks but there are inputs for {len(self.inputs)}"
             )
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # Hypothesis would spell out every array of a failing case, and warn of the length.
+        printer.text(f"<a case of {self.op} on {self.mesh}>")
+
     @property
     def group_size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)

@@ -13,12 +13,12 @@ from shardcheck.gpu.moe.experts import Experts
 from shardcheck.gpu.moe.ffn import moe_expert_ffn_wint2
 from shardcheck.reference import experts as reference
 from shardcheck.schema.dtypes import DTYPES, HostArray
+from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.schema.record import Record
 from shardcheck.sim.bench.timing import memory_bandwidth, time_calls
 from shardcheck.sim.bounds import Precision
 from shardcheck.sim.compare import Comparison, compare
 from shardcheck.sim.expert_bounds import expert_bound
-from shardcheck.sim.ops.experts import MATRICES, SCALES
 from shardcheck.sim.strategies.experts import in_op_order, wint2_matrices
 
 TOKENS = (1, 16, 64, 1024)

@@ -13,6 +13,7 @@ from shardcheck.reference import wint2
 from shardcheck.schema.case import StridedArray, arrays_in, map_arrays
 from shardcheck.schema.dtypes import DTYPES, DType, HostArray
 from shardcheck.schema.errors import InputError
+from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.schema.json_input import of_type
 from shardcheck.sim.bounds import Bound, Precision
 from shardcheck.sim.expert_bounds import expert_bound
@@ -24,15 +25,6 @@ from shardcheck.sim.strategies.experts import CODE_KINDS, TOKEN_KINDS, ExpertSou
 from shardcheck.sim.strategies.tensors import draw_source
 
 HALVES = ("float16", "bfloat16")
-MATRICES = ("up_gate_proj_weight", "down_proj_weight")
-SCALES = (
-    *("up_gate_proj_scale", "down_proj_scale"),
-    *(
-        f"{p}_proj_{s}"
-        for p in ("up_gate", "down")
-        for s in ("local_scale", "code_scale", "code_zp")
-    ),
-)
 _LEADING = ("permute_input", "tokens_expert_prefix_sum", *MATRICES, "up_gate_proj_bias")
 # Around the 8 tokens of an mma, and the usual tiles.
 _COUNTS = (0, 1, 2, 0, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65)

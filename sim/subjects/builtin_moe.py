@@ -11,7 +11,7 @@ from shardcheck.gpu.moe.ffn import moe_expert_ffn, moe_expert_ffn_wint2
 from shardcheck.gpu.moe.layer import moe_layer
 from shardcheck.gpu.moe.routing import moe_dispatch
 from shardcheck.gpu.moe.wint2 import KERNELS, decode
-from shardcheck.sim.ops.experts import MATRICES, SCALES
+from shardcheck.schema.expert_weights import MATRICES, SCALES
 
 
 def _alone(op: Callable[..., Array], group: Group, *operands: Array, **args: Any) -> Array:

@@ -1,8 +1,10 @@
 """The `builtin` subject's ops on distributed tensors: shardcheck.dist, called as a user would."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardcheck.gpu import Group
 from shardcheck.gpu.distributed import moe, ops
@@ -10,8 +12,9 @@ from shardcheck.gpu.distributed.creation import from_local
 from shardcheck.gpu.distributed.gradients import gradient
 from shardcheck.gpu.distributed.tensor import DistTensor
 from shardcheck.schema.layout import Block, Layout
-from shardcheck.sim.ops.chain import walk
-from shardcheck.sim.ops.tensor_op import Meaning, TensorOp
+
+if TYPE_CHECKING:
+    from shardcheck.sim.ops.tensor_op import Meaning, TensorOp
 
 
 def _wrapped(group: Group, operand: Any, with_shape: bool) -> Any:
@@ -38,6 +41,9 @@ def _join(xs: Sequence[DistTensor], target: Layout, mesh_axis: int) -> DistTenso
 
 
 def chain(table: Mapping[str, Callable[..., Any]], xs: Sequence[DistTensor], steps: Any) -> Any:
+    # The table of ops brings Hypothesis, which would slow the start of every rank.
+    from shardcheck.sim.ops.chain import walk
+
     def apply(op: TensorOp, operands: list[Any], meaning: Meaning) -> Any:
         result = table[op.name](*op.grouped(operands), **meaning.for_subject)
         return result if op.returns_list else [result]

@@ -19,6 +19,7 @@ from shardcheck.schema.errors import Unsupported
 DEFAULT_TIMEOUT = 20.0
 _HARNESS = str(Path(__file__).parent.parent)
 _LIBRARY = Path(_HARNESS).with_name("gpu")
+_DEVICES = str(_LIBRARY / "devices")
 _FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
@@ -171,7 +172,7 @@ def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         if _is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
             # What shardcheck's own library does inside a call would only bury the caller's line.
             found = [entry for entry in found if _is_users_own(entry[0])]
-        if not code.co_filename.startswith((_HARNESS, _FRONT_DOOR)):
+        if not code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES)):
             found.append((code.co_filename, number, code.co_name))
     return tuple(f"{short_path(file)}:{n} in {name}" for file, n, name in found[:_MOST_FRAMES])
 

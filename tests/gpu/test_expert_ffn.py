@@ -10,8 +10,8 @@ from shardcheck.gpu.devices import get_device
 from shardcheck.gpu.devices.sources import MOE_MMA
 from shardcheck.reference import experts as reference
 from shardcheck.schema.dtypes import DTYPES
+from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.sim.ops import OPS
-from shardcheck.sim.ops.experts import MATRICES, SCALES
 from shardcheck.sim.strategies.experts import ExpertSource
 
 BFLOAT16 = DTYPES["bfloat16"]

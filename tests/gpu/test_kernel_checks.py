@@ -79,7 +79,7 @@ def test_shared_memory_and_barriers(module, seed):
         ("vector_at", 192, "out of bounds: it read byte 780 of argument 0"),
         ("shared_at", 64, r"out of bounds: index 64 in 'int ?\[64\]'"),
         ("local_at", -1, r"out of bounds: index -1 in 'int ?\[4\]'"),
-        ("stale", 0, r"poison: it read byte \d+ of shared memory before any thread had written"),
+        ("stale", 0, "poison: it read shared memory before any thread had written"),
         ("add_to", 0, "poison: it read byte 280 of argument 1 before any thread had written"),
         ("divide", 0, "it divided an integer by zero"),
     ],

@@ -113,8 +113,7 @@ class Accesses {
       if (!is_write) {
         if (follows_write) fail_race(region, i, "read", byte.write, "wrote", code);
         if (region.role != kArray && byte.write.time < born) {
-          fail(code, "poison: it read byte %zu of %s before any thread had written it", i,
-               region.name);
+          fail(code, "poison: it read %s before any thread had written it", region.place(i));
         }
         byte.reads[is_unordered(region, byte.reads[0])] = mine;
         continue;
@@ -132,9 +131,8 @@ class Accesses {
 
   [[noreturn]] void fail_race(const Region& region, Size offset, const char* did, Touch other,
                               const char* other_did, const void* code) const {
-    fail(code,
-         "race: it %s byte %zu of %s, which thread %d of block %td %s with no barrier between",
-         did, offset, region.name, int(other.thread), block_at_[other.time - launch_time_ - 1],
+    fail(code, "race: it %s %s, which thread %d of block %td %s with no barrier between", did,
+         region.place(offset), int(other.thread), block_at_[other.time - launch_time_ - 1],
          other_did);
   }
 

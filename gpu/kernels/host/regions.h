@@ -42,6 +42,12 @@ struct Region {
   bool holds(const char* address, Size size) const {
     return Size(address - start) < bytes && size <= bytes - Size(address - start);
   }
+  // All kernels' shared arrays lie in one block here, so an offset in that would mean nothing.
+  const char* place(Size offset) const {
+    static char text[80];
+    std::snprintf(text, sizeof text, "byte %zu of %s", offset, name);
+    return is_shared ? name : text;
+  }
   Size distance(const char* address) const {
     return address < start ? start - address : std::max(Size(address - start), bytes) - bytes;
   }
