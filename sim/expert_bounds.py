@@ -7,7 +7,7 @@ import numpy as np
 
 from shardcheck.reference.experts import Roundings, scores
 from shardcheck.schema.dtypes import DType, HostArray
-from shardcheck.sim.bounds import Bound, Precision, Rounding
+from shardcheck.sim.bounds import Bound, Rounding
 from shardcheck.sim.noise import NOISY_RUNS, Noise, mean_square, row_bound
 
 # Logits further apart than the first give probabilities that float32 may flush; past the second, 0.
@@ -43,9 +43,12 @@ class _Noisy(Roundings):
 
 
 @np.errstate(all="ignore")
-def expert_bound(run: Callable[[Roundings], Any], dtype: DType, precision: Precision) -> Bound:
-    """It also admits a kernel that skips the roundings between its two products."""
-    rounding = Rounding.of(dtype, precision.accumulate or "float32")
+def expert_bound(run: Callable[[Roundings], Any], dtype: DType) -> Bound:
+    """It also admits a kernel that skips the roundings between its two products.
+
+    The op adds in float32, whatever a subject declares: with 16 bits, any output would pass.
+    """
+    rounding = Rounding.of(dtype, "float32")
     runs = run(_Noisy(dtype, rounding))
     return row_bound(mean_square(runs[1:] - runs[0]), rounding)
 

@@ -47,6 +47,7 @@ class CudaDevice(Device):
     def __init__(self) -> None:
         self.xp = importlib.import_module("cupy")
         self._modules: dict[Module, Any] = {}
+        self._functions: dict[Kernel, Any] = {}
 
     @functools.cached_property
     def blocks_to_fill(self) -> int:
@@ -92,7 +93,11 @@ class CudaDevice(Device):
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
         arguments = tuple(arg.array if isinstance(arg, Out) else arg for arg in args)
-        self._module(kernel.module).get_function(kernel.name)((blocks,), (threads,), arguments)
+        if (function := self._functions.get(kernel)) is None:
+            function = self._functions[kernel] = self._module(kernel.module).get_function(
+                kernel.name
+            )
+        function((blocks,), (threads,), arguments)
 
     def require_usable(self, array: Array, name: str) -> None:
         current = self.xp.cuda.runtime.getDevice()

@@ -11,7 +11,7 @@ KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 NVRTC_OPTIONS = ("--std=c++17",)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Module:
     path: Path
     # C++ name expressions, template arguments included.

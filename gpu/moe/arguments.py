@@ -1,5 +1,6 @@
 """Checks on the arrays of the MoE ops. Each error names its argument."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from shardcheck.gpu.devices import Array, Device, device_of
 from shardcheck.gpu.devices.sources import HALF_TYPES, Kernel, Module
+from shardcheck.schema.dtypes import DTYPES, DType
 from shardcheck.schema.errors import InputError
 
 # Of K. Two groups of 64 rows share a byte of local scales.
@@ -26,7 +28,7 @@ def shape_of(
         shape, dtype = tuple(array.shape), np.dtype(array.dtype)
     except (AttributeError, TypeError):
         raise InputError(f"{name} must be an array, not {type(array).__name__}") from None
-    if dtype.name not in dtypes or not dtype.isnative:
+    if not any(dtype == DTYPES[name] for name in dtypes):
         raise InputError(f"{name} must be {' or '.join(dtypes)}, not {dtype}")
     pairs = zip(sides, shape, strict=False)
     if len(shape) != len(sides) or any(isinstance(n, int) and n != side for n, side in pairs):
@@ -60,4 +62,9 @@ def loadable(device: Device, array: Array) -> Array:
 
 
 def kernel_for(module: Module, name: str, like: Array) -> Kernel:
-    return Kernel(module, name.format(HALF_TYPES[like.dtype.name]))
+    return _kernel(module, name, like.dtype)
+
+
+@functools.cache
+def _kernel(module: Module, name: str, dtype: DType) -> Kernel:
+    return Kernel(module, name.format(HALF_TYPES[dtype.name]))

@@ -9,7 +9,7 @@ from shardcheck.gpu.devices import Array, Device
 from shardcheck.gpu.devices.sources import HALF_TYPES
 from shardcheck.gpu.moe.arguments import common_device, require_format_sides, shape_of
 from shardcheck.gpu.moe.wint2 import GROUP_ROWS, Wint2, tile
-from shardcheck.schema.dtypes import DTYPES, HostArray, dtype_name
+from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.errors import InputError
 
 # A byte stands for four integers, and these two choose which 256 there are. They gave the least
@@ -28,8 +28,9 @@ def encode(weights: Array, dtype: Any = "bfloat16") -> Wint2:
     floats = (*HALF_TYPES, "float32", "float64")
     experts, depth, width = shape_of(weights, "weights", floats, ("E", "K", "N"))
     require_format_sides("weights", depth, width)
-    if (name := dtype_name(dtype)) not in HALF_TYPES:
-        raise InputError(f"dtype must be bfloat16 or float16, not {name}")
+    name = next((name for name in HALF_TYPES if dtype in (name, DTYPES[name])), None)
+    if name is None:
+        raise InputError(f"dtype must be bfloat16 or float16, not {dtype!r}")
     device = common_device({"weights": weights})
     xp = device.xp
     encoded = Wint2(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ PROJECTIONS = ("up_gate_proj", "down_proj")
 # In the order of Wint2's fields, and of the kernels' parameters.
 _PARTS = ("weight", "local_scale", "code_scale", "code_zp", "scale")
 BIAS, COUNTS = "up_gate_proj_bias", "tokens_expert_prefix_sum"
+
+_MOST_REMEMBERED = 4096
+_passed: dict[object, tuple[int, int, int]] = {}
 
 
 class ArraySpec(NamedTuple):
@@ -40,7 +44,7 @@ class Experts:
     def checked(cls, arrays: Mapping[str, Array], is_wint2: bool, x: Array, x_name: str) -> Experts:
         hidden, dtype = x.shape[-1], np.dtype(x.dtype).name
         known = [BIAS, *(name for p in PROJECTIONS for name in _names(p, is_wint2))]
-        for name in arrays.keys() - known:
+        for name in (name for name in arrays.keys() - known if arrays[name] is not None):
             raise InputError(f"{name!r} is not one of the experts' arrays: {', '.join(known)}")
         up, down = (f"{projection}_weight" for projection in PROJECTIONS)
         packing, stored = (4, ["uint8"]) if is_wint2 else (1, [dtype])
@@ -71,7 +75,27 @@ class Experts:
 def checked_call(
     x: Array, counts: Array, arrays: Mapping[str, Array], is_wint2: bool, low_latency: bool
 ) -> Experts:
-    """All that can be checked from shapes and dtypes."""
+    """All that can be checked from shapes and dtypes.
+
+    That is half of the time that Python spends in a call, so what has passed is remembered.
+    """
+    try:
+        named = [(name, a.shape, a.dtype) for name, a in arrays.items() if a is not None]
+        key = x.shape, x.dtype, counts.shape, counts.dtype, is_wint2, repr(low_latency), *named
+        sizes = _passed.get(key)
+    except (AttributeError, TypeError):
+        return _checked_anew(x, counts, arrays, is_wint2, low_latency)
+    if sizes is None:
+        found = _checked_anew(x, counts, arrays, is_wint2, low_latency)
+        if len(_passed) >= _MOST_REMEMBERED:
+            _passed.clear()
+        sizes = _passed[key] = found.count, found.hidden, found.inner
+    return Experts(arrays, is_wint2, *sizes)
+
+
+def _checked_anew(
+    x: Array, counts: Array, arrays: Mapping[str, Array], is_wint2: bool, low_latency: bool
+) -> Experts:
     if not isinstance(low_latency, bool | np.bool_):
         raise InputError(f"used_in_ep_low_latency must be a bool, not {type(low_latency).__name__}")
     is_3d = low_latency or len(getattr(x, "shape", ())) == 3
@@ -98,5 +122,6 @@ def require_counts(counts: list[int], shape: tuple[int, ...], low_latency: bool)
             )
 
 
+@functools.cache
 def _names(projection: str, is_wint2: bool) -> tuple[str, ...]:
     return tuple(f"{projection}_{part}" for part in (_PARTS if is_wint2 else _PARTS[:1]))

@@ -18,6 +18,7 @@ from shardcheck.gpu.moe.experts import (
     require_counts,
 )
 from shardcheck.gpu.moe.wint2 import require_kernel
+from shardcheck.schema.expert_weights import SCALES
 
 # As in tiles.cuh.
 _TILE_ROWS, _BLOCK_COLUMNS, _STEP_ROWS = 32, 128, 256
@@ -74,17 +75,20 @@ def infer_moe_expert_ffn(
     tokens_expert_prefix_sum: Any,
     *,
     used_in_ep_low_latency: bool = False,
+    check_counts: bool = True,
+    kernel: str = "mma",
     **weights: Any,
 ) -> ArraySpec:
     """The output of either op, or its error. It reads only each argument's `shape` and `dtype`."""
     counts, is_wint2 = tokens_expert_prefix_sum, holds_wint2(weights)
     checked_call(permute_input, counts, weights, is_wint2, used_in_ep_low_latency)
+    require_kernel(kernel)
     return ArraySpec(tuple(permute_input.shape), np.dtype(permute_input.dtype))
 
 
 def holds_wint2(arrays: Mapping[str, Any]) -> bool:
     is_bytes = getattr(arrays.get("up_gate_proj_weight"), "dtype", None) in (np.uint8, "uint8")
-    return is_bytes or any(str(name).endswith("_scale") for name in arrays)
+    return is_bytes or any(arrays.get(name) is not None for name in SCALES)
 
 
 def run_experts(

@@ -54,7 +54,8 @@ def moe_layer(
         sub_mesh_size=sub_mesh_size,
     )
     rows, counts = sent.permute_input, sent.tokens_expert_prefix_sum
-    outputs = run_experts(device, rows, counts, experts, capacity is not None, kernel)
+    with agreeing(group, "moe_layer"):
+        outputs = run_experts(device, rows, counts, experts, capacity is not None, kernel)
     y = moe_combine(
         sent, outputs, norm_topk_prob=norm_topk_prob, routed_scaling_factor=routed_scaling_factor
     )

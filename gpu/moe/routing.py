@@ -60,28 +60,35 @@ def moe_dispatch(
     """With a `capacity`, the result has the low-latency layout, its padding zero."""
     with agreeing(group, "moe_dispatch") as call:
         device = _checked(call, x, gate_logits, correction_bias, top_k, capacity, sub_mesh_size)
-        integer(local_experts, "local_experts", 0, 2**31)
+        top_k, shards, held = (
+            int(top_k),
+            int(sub_mesh_size),
+            integer(local_experts, "local_experts", 0, 2**31),
+        )
+        capacity = capacity if capacity is None else int(capacity)
         experts, weights = _choose_experts(device, gate_logits, correction_bias, top_k)
-    xp, total = device.xp, gate_logits.shape[1]
+    (tokens, hidden), total = x.shape, gate_logits.shape[1]
     # MPI needs the counts on the host, so the permutation is worked out there too.
     chosen = device.to_host(experts).reshape(-1)
-    mine = np.append(np.bincount(chosen, minlength=total), local_experts).astype(np.int64)
+    mine = np.append(np.bincount(chosen, minlength=total), held).astype(np.int64)
     table = all_gather(group, mine[None])
-    counts, ranges = table[:, :-1], _expert_ranges(table[:, -1], total, sub_mesh_size)
+    counts, ranges = table[:, :-1], _expert_ranges(table[:, -1], total, shards)
     _require_capacity(counts.sum(axis=0), capacity)
 
     order, ends = np.argsort(chosen, kind="stable"), np.append(0, np.cumsum(counts[group.rank]))
     parts = [order[ends[owned.start] : ends[owned.stop]] for owned in ranges]
-    sent = np.concatenate(parts)
-    outgoing = x[device.from_host(sent // top_k)]
-    arrived = all_to_all_v(group, outgoing, [len(part) for part in parts])
-
-    own = counts[:, ranges[group.rank]]
-    places, live = device.from_host(_places(own, capacity)), own.sum(axis=0)
-    rows = (len(arrived),) if capacity is None else (local_experts, capacity)
-    permuted = xp.zeros((*rows, x.shape[1]), dtype=x.dtype)
-    permuted.reshape(-1, x.shape[1])[places] = arrived
-    returns = np.argsort(sent, kind="stable").reshape(len(x), top_k, sub_mesh_size)
+    sent, own = np.concatenate(parts), counts[:, ranges[group.rank]]
+    returns = np.argsort(sent, kind="stable").reshape(tokens, top_k, shards)
+    live = own.sum(axis=0)
+    # Under skewed routing, the busiest rank alone may run out of memory.
+    with agreeing(group, "moe_dispatch"):
+        outgoing, places = (
+            x[device.from_host(sent // top_k)],
+            device.from_host(_places(own, capacity)),
+        )
+        rows = (len(places),) if capacity is None else (held, capacity)
+        permuted = device.xp.zeros((*rows, hidden), dtype=x.dtype)
+    permuted.reshape(-1, hidden)[places] = all_to_all_v(group, outgoing, [*map(len, parts)])
     route = _Route(group, device, places, own.sum(axis=1).tolist(), device.from_host(returns))
     totals = device.from_host(np.cumsum(live) if capacity is None else live)
     return Dispatched(experts, weights, permuted, totals, route)
@@ -104,21 +111,14 @@ def moe_combine(
         shape_of(outputs, "outputs", [like.dtype.name], like.shape)
         device = common_device({"permute_input": like, "outputs": outputs})
         agree_on_weighting(call, norm_topk_prob, routed_scaling_factor)
-    width = like.shape[-1]
-    outgoing = outputs.reshape(-1, width)[route.places]
-    returned = all_to_all_v(route.group, outgoing, route.received)
-    y = device.xp.empty((len(route.returns), width), dtype=like.dtype)
-    device.launch_over(
-        kernel_for(MOE_ROUTING, "combine_outputs<{}>", y),
-        y.size,
-        *(
-            returned,
-            route.returns,
-            dispatched.weights,
-            *map(np.int64, (*route.returns.shape, width)),
-        ),
-        *(np.bool_(norm_topk_prob), np.float32(routed_scaling_factor), Out(y)),
-    )
+        width = like.shape[-1]
+        outgoing = outputs.reshape(-1, width)[route.places]
+        y = device.xp.empty((len(route.returns), width), dtype=like.dtype)
+    terms = all_to_all_v(route.group, outgoing, route.received), route.returns, dispatched.weights
+    sizes = map(np.int64, (*route.returns.shape, width))
+    weighting = np.bool_(norm_topk_prob), np.float32(routed_scaling_factor)
+    combine = kernel_for(MOE_ROUTING, "combine_outputs<{}>", y)
+    device.launch_over(combine, y.size, *terms, *sizes, *weighting, Out(y))
     return y
 
 

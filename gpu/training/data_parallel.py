@@ -76,6 +76,8 @@ class DataParallel:
             rate = number(self.learning_rate, "learning_rate", 0)
             call.same(learning_rate=rate)
             loss = self._loss(self._net(x), labels)
+            if not isinstance(loss, tape.Value):
+                raise InputError(f"loss must return a Value, not {type(loss).__name__}")
         # Apart from the forward pass, since a layer's backward step may itself be collective.
         terms = tape.gradients(loss)
         for name, parameter in self._named.items():

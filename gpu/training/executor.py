@@ -28,6 +28,10 @@ def execute(
 
     After an error, a rank refuses its remaining all-reduces, so its peers fail and none waits.
     """
+    for step in program:
+        if not isinstance(step, Instruction):
+            kind = type(step).__name__
+            raise InputError(f"a program holds Instructions, not {kind}: see rewrite_all_reduce")
     run = _Run(variables, ops or {}, algorithm)
     run.attempt(run.check, program)
     for instruction in program:

@@ -16,7 +16,6 @@ from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.schema.record import Record
 from shardcheck.sim.bench.timing import memory_bandwidth, time_calls
-from shardcheck.sim.bounds import Precision
 from shardcheck.sim.compare import Comparison, compare
 from shardcheck.sim.expert_bounds import expert_bound
 from shardcheck.sim.strategies.experts import in_op_order, wint2_matrices
@@ -111,5 +110,5 @@ def _verify(
     def run(r: reference.Roundings) -> HostArray:
         return np.asarray(reference.ffn_steps(x[sample], expert, r)[-1])
 
-    bound = expert_bound(run, _DTYPE, Precision())
+    bound = expert_bound(run, _DTYPE)
     return compare(device.to_host(out)[sample], run(reference.Roundings(_DTYPE)), _DTYPE, bound)

@@ -150,7 +150,7 @@ def _draw_ffn(is_wint2: bool, draw: st.DrawFn, space: Space, size: int, ranks: i
 
 def _ffn_run(operands: Sequence[Any], low_latency: bool) -> Callable[[reference.Roundings], Any]:
     x, totals, up_gate, down, bias, *scales = operands
-    is_3d = of_type(low_latency, bool, "used_in_ep_low_latency") or np.ndim(x) == 3
+    is_3d = of_type(low_latency, bool, "used_in_ep_low_latency") or getattr(x, "ndim", 0) == 3
     dtype, weights = require_tokens(x, 3 if is_3d else 2), [up_gate, down, *scales]
     count = require_weights(weights, bias, x.shape[-1], dtype)
     require(totals, "tokens_expert_prefix_sum", np.int64, (count,))
@@ -174,10 +174,7 @@ def _ffn(ranks: Ranks, used_in_ep_low_latency: bool) -> list[HostArray]:
 
 
 def _ffn_bounds(ranks: Ranks, precision: Precision, used_in_ep_low_latency: bool) -> list[Bound]:
-    return [
-        expert_bound(_ffn_run(own, used_in_ep_low_latency), own[0].dtype, precision)
-        for own in ranks
-    ]
+    return [expert_bound(_ffn_run(own, used_in_ep_low_latency), own[0].dtype) for own in ranks]
 
 
 def _ffn_edge_cases(ranks: Ranks, used_in_ep_low_latency: bool) -> Iterator[tuple[str, object]]:

@@ -1,6 +1,7 @@
 """Expert parallelism: the dispatch alone, which is exact, and the whole layer."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -119,7 +120,7 @@ def _layer(ranks: Ranks, **args: Any) -> list[Any]:
 
 @np.errstate(all="ignore")
 def _layer_bounds(ranks: Ranks, precision: Precision, **args: Any) -> list[list[Bound]]:
-    whole = expert_bound(_layer_run(ranks, **args)[1], ranks[0][0].dtype, precision)
+    whole = expert_bound(_layer_run(ranks, **args)[1], ranks[0][0].dtype)
     return [
         [EXACT, dataclasses.replace(whole, limit=limit, may_overflow=np.isinf(limit))]
         for limit in _by_rank(whole.limit, ranks)
@@ -204,8 +205,8 @@ def _refusals(is_layer: bool) -> list[InvalidCall]:
 
 def _dispatch_cost(ranks: Ranks) -> Cost:
     """A token may go to every expert, on every rank."""
-    pairs = [(x, logits) for x, logits, _ in ranks if np.ndim(x) == np.ndim(logits) == 2]
-    return Cost(len(ranks) * sum(2 * np.size(logits) * np.shape(x)[1] for x, logits in pairs), 0)
+    rows = [sides_of(x, 2)[1] * math.prod(sides_of(logits, 2)) for x, logits, _ in ranks]
+    return Cost(2 * len(ranks) * sum(rows), 0)
 
 
 _DEFAULTS = {"capacity": None, "sub_mesh_size": 1}

@@ -76,6 +76,7 @@ def test_it_rounds_where_upstream_does_through_split_and_ragged_k(dtype, limit, 
 )
 def test_bad_input_names_its_argument(change, cause):
     given = arguments()
+    moe.infer_moe_expert_ffn(**given, check_counts=False)
     given |= {name: new(given[name]) if callable(new) else new for name, new in change.items()}
     with pytest.raises(sc.InputError, match=cause):
         moe.moe_expert_ffn_wint2(**given)

@@ -30,12 +30,17 @@ BODIES = {
     "one_place": "y[0] = n ? n : x[i];",
     "other_block": "y[i] = x[i]; __syncthreads(); if (i == 70) y[i] = y[0];",
     "one_leaves": "if (i == 70) return; __syncthreads();",
-    "two_barriers": "if (i == 70) { wait(); } else { __syncthreads(); }",
+    "two_barriers": "if (i == 70) { wait<0>(); } else { __syncthreads(); }",
+    "two_instances": "if (i == 70) { wait<0>(); } else { wait<1>(); }",
+    "two_mmas": "y[i] = (i == 70 ? mma<Half>({}) : mma<BFloat16>({})).at[0];",
     "one_lane_less": "if (i != 70) y[i] = mma<Half>({}).at[0];",
     "divide": "y[i] = x[i] / (i == 70 ? n : 1);",
     "deep": "volatile int a[20000]; a[n] = 0;",
 }
-SOURCE = '#include "instructions.cuh"\n__device__ void wait() { __syncthreads(); }\n' + "".join(
+PRELUDE = (
+    '#include "instructions.cuh"\ntemplate <int> __device__ void wait() { __syncthreads(); }\n'
+)
+SOURCE = PRELUDE + "".join(
     f"__global__ void {name}(const int* x, int* y, int n) {{ "
     f"const int t = threadIdx.x, i = blockIdx.x * 64 + t; {body} }}\n"
     for name, body in BODIES.items()
@@ -117,6 +122,8 @@ def test_a_fault_names_its_kernel_block_thread_and_line(module, name, n, cause, 
         ),
         ("one_leaves", 0, "block 1, thread 6: divergent barrier: it has returned, while thread 0"),
         ("two_barriers", 0, "block 1, thread 6: divergent barrier: it waits at mine.cu:2, while"),
+        ("two_instances", 0, "block 1, thread 6: divergent barrier"),
+        ("two_mmas", 0, "block 1, thread .*: divergent warp: .* other lanes in another"),
         ("one_lane_less", 0, "block 1, thread 0: divergent warp: .* only 31 of its 32 lanes"),
     ],
 )

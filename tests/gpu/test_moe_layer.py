@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 from on_ranks import refusals, results
 
 import shardcheck as sc
+import shardcheck.gpu.moe.layer
 from shardcheck import moe
 
 HALF = np.float16
@@ -88,3 +91,27 @@ def test_each_row_crosses_once_to_each_rank_of_its_expert():
 def test_arguments_that_no_mesh_fits_are_bad_usage():
     with pytest.raises(sc.InputError, match="no mesh that may be drawn fits"):
         sc.check("moe_dispatch", mesh="3", sub_mesh_size=[2], examples=2)
+
+
+@pytest.mark.parametrize("failing", ["layer.run_experts", "routing._places"])
+def test_one_rank_out_of_memory_is_an_error_on_all(failing, monkeypatch):
+    module, name = failing.split(".")
+    real, calls = getattr(getattr(shardcheck.gpu.moe, module), name), itertools.count()
+
+    def fails_once(*args):
+        if not next(calls):
+            raise MemoryError("out of memory")
+        return real(*args)
+
+    monkeypatch.setattr(f"shardcheck.gpu.moe.{failing}", fails_once)
+    first, second = refusals(lambda group: moe.moe_layer(group, **layer_arguments()), 2)
+    assert (first.endswith("out of memory"), first) == (True, second)
+
+
+def test_numpy_integers_and_absent_scales_are_taken():
+    def body(group):
+        given = layer_arguments() | {"top_k": np.uint64(2), "capacity": np.uint64(6)}
+        given["weights"]["up_gate_proj_scale"] = None
+        return moe.moe_layer(group, **given).experts.tolist()
+
+    assert results(body, 2) == [[[0, 1]] * 3] * 2

@@ -125,6 +125,12 @@ BAD_CALLS = {
     "rank 2: an id is out of range": lambda odd: trainer_of(Embedding(TABLE)).step(
         np.array([[4 * odd]]), LABELS
     ),
+    "rank 2: loss must return a Value": lambda odd: trainer_of(
+        loss=(lambda logits, labels: 3) if odd else training.softmax_cross_entropy
+    ).step(X, LABELS),
+    "holds Instructions, not AllReduceNode": lambda odd: training.execute(
+        [training.AllReduceNode(["g"], training.resolve_ring(0))], {}
+    ),
     "used once in a step": lambda odd: trainer_of(*[DataNorm(2, "float64")] * 2).step(X, LABELS),
 }
 

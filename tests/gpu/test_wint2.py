@@ -80,7 +80,7 @@ def test_tiling_is_the_reference_s_and_untiling_undoes_it(shape, device):
         (lambda: moe.encode(np.ones((1, 128, 4))), "weights has N = 4"),
         (lambda: moe.encode(np.ones((128, 8))), r"weights must have the shape \[E, K, N\]"),
         (lambda: moe.encode(np.ones((1, 128, 8), int)), "weights must be .* not int64"),
-        (lambda: moe.encode(np.ones((1, 128, 8)), "float32"), "dtype must be bfloat16 or float16"),
+        (lambda: moe.encode(np.ones((1, 128, 8)), "bf16"), "dtype must be bfloat16 or float16"),
         (lambda: moe.encode(np.full((1, 128, 8), np.nan)), "weights must be finite"),
         (lambda: moe.encode(np.full((1, 128, 8), 6e4), "float16"), "at most 3.2.e.04 in size"),
         (lambda: moe.quantize_experts(np.ones((1, 128, 8)), None), "down_proj_weight is required"),

@@ -1,13 +1,20 @@
 """The expert ops' checks pass what is right, catch what is not, and reach the known triggers."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 import pytest
 from drawing import drawn_cases
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, find, given, seed, settings
 
 import shardcheck as sc
+from shardcheck.schema.case import StridedArray
+from shardcheck.sim.checkers import require_valid
 from shardcheck.sim.coverage import edge_cases
 from shardcheck.sim.expert_bounds import doubtful_tokens
+from shardcheck.sim.ops.experts import EXPERT_OPS
+from shardcheck.sim.ops.routing import ROUTING_OPS
 
 
 @pytest.fixture(autouse=True)
@@ -119,3 +126,21 @@ def test_each_expert_parallel_trigger_is_reached_in_both_modes(op):
         *("experts per rank no power of two", "experts on sub-meshes of several ranks"),
     ]
     assert [(t, m) for t in triggers for m in (False, True) if (t, m) not in reached] == []
+
+
+def test_a_declared_16_bit_accumulator_does_not_widen_the_bound():
+    def zeros(comm, x, *operands, used_in_ep_low_latency):
+        return np.zeros_like(x)
+
+    with pytest.raises(sc.Finding, match="RMS error"):
+        sc.check("moe_expert_ffn_wint2", zeros, device="host", accumulate="bfloat16", examples=20)
+
+
+@pytest.mark.parametrize("op", [*EXPERT_OPS, *ROUTING_OPS], ids=lambda op: op.name)
+def test_a_case_with_any_operand_of_another_kind_is_bad_input(op):
+    case = find(drawn_cases(op.name, ranks=1), lambda case: True, settings=settings(database=None))
+    few, many = (StridedArray.contiguous(np.ones(n, np.float16)) for n in (1, 2))
+    for i, odd in itertools.product(range(len(op.operands)), [few, [few, many], [few] * 10]):
+        operands = [odd if j == i else x for j, x in enumerate(case.inputs[0])]
+        with pytest.raises(sc.InputError):
+            require_valid(dataclasses.replace(case, inputs=[operands]))

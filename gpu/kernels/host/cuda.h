@@ -15,7 +15,7 @@
 #define blockIdx (host::block_index())
 #define blockDim (host::block_size())
 #define gridDim (host::grid_size())
-#define __syncthreads() host::barrier(__FILE__, __LINE__)
+#define __syncthreads() host::barrier(__FILE__, __LINE__, __PRETTY_FUNCTION__)
 
 struct alignas(8) uint2 {
   unsigned x, y;

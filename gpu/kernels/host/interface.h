@@ -14,10 +14,10 @@ struct Dimension {
 [[gnu::const]] Dimension block_size();
 [[gnu::const]] Dimension grid_size();
 
-void barrier(const char* file, int line);
+void barrier(const char* file, int line, const char* function);
 
 template <typename T>
-Sums mma(Fragments fragments);
+Sums mma(Fragments fragments, const char* file = __builtin_FILE(), int line = __builtin_LINE());
 template <typename T>
 [[gnu::const]] unsigned add_pairs(unsigned a, unsigned b);
 template <typename T>

@@ -22,18 +22,26 @@ struct Launch {
 
 enum class State { kNew, kAtBarrier, kAtMma, kReturned };
 
+// Where threads meet. Addresses would not do, since a compiler may copy a call.
+struct Site {
+  const char* file;
+  int line;
+  // With its template arguments.
+  const char* function;
+};
+
 struct Thread {
   Context context;
   char* stack;
   State state;
   // Of the barrier at which it waits.
-  const char* file;
-  int line;
+  Site site;
 };
 
 struct Warp {
   Fragments lanes[kWarpSize];
   int arrived;
+  Site site;
 };
 
 constexpr int kMostThreads = 1024, kMostArguments = 64;
@@ -61,16 +69,27 @@ static void pause_as(State state) {
   switch_context(&thread.context, &scheduler);
 }
 
-void barrier(const char* file, int line) {
-  threads[now.thread].file = file;
-  threads[now.thread].line = line;
+static bool is_same(const char* a, const char* b) { return a == b || !std::strcmp(a, b); }
+
+static bool operator==(const Site& a, const Site& b) {
+  return a.line == b.line && is_same(a.file, b.file) && is_same(a.function, b.function);
+}
+
+void barrier(const char* file, int line, const char* function) {
+  threads[now.thread].site = {file, line, function};
   pause_as(State::kAtBarrier);
 }
 
 template <typename T>
-Sums mma(Fragments fragments) {
+Sums mma(Fragments fragments, const char* file, int line) {
   const int lane = now.thread % kWarpSize, first = now.thread - lane;
   Warp& warp = warps[now.thread / kWarpSize];
+  const Site site{file, line, __PRETTY_FUNCTION__};
+  if (warp.arrived && !(site == warp.site)) {
+    fail(nullptr, "divergent warp: it is in the mma at %s:%d, and other lanes in another at %s:%d",
+         file, line, warp.site.file, warp.site.line);
+  }
+  warp.site = site;
   warp.lanes[lane] = fragments;
   if (++warp.arrived == kWarpSize) {
     model_mma<T>(warp.lanes);
@@ -92,7 +111,7 @@ unsigned multiply_pairs(unsigned a, unsigned b) {
 }
 
 #define INSTANTIATE(T)                                \
-  template Sums mma<T>(Fragments);                    \
+  template Sums mma<T>(Fragments, const char*, int);  \
   template unsigned add_pairs<T>(unsigned, unsigned); \
   template unsigned multiply_pairs<T>(unsigned, unsigned);
 INSTANTIATE(Half)
@@ -130,13 +149,12 @@ static void require_convergence() {
   const auto first = std::find_if(threads.begin(), threads.end(), waits);
   for (now.thread = 0; first != threads.end() && now.thread < grid.threads; ++now.thread) {
     const Thread& thread = threads[now.thread];
-    if (waits(thread) && thread.line == first->line && !std::strcmp(thread.file, first->file)) {
-      continue;
-    }
+    const Site& site = thread.site;
+    if (waits(thread) && site == first->site) continue;
     char did[160] = "has returned";
-    if (waits(thread)) std::snprintf(did, sizeof did, "waits at %s:%d", thread.file, thread.line);
+    if (waits(thread)) std::snprintf(did, sizeof did, "waits at %s:%d", site.file, site.line);
     fail(nullptr, "divergent barrier: it %s, while thread %td waits at %s:%d", did,
-         first - threads.begin(), first->file, first->line);
+         first - threads.begin(), first->site.file, first->site.line);
   }
 }
 
