@@ -44,7 +44,10 @@ class RealTransfer(Transfer):
         self.origin = Origin.here()
         self.envelope: Envelope | None = None
         self.error: Exception | None = None
-        self.place = ledger.enter(self)
+        # For a send, how many came before it on its channel.
+        self.place = 0
+        # Last, since from here on the thread that answers the driver may read it.
+        ledger.enter(self)
 
     def check(self) -> bool:
         """Asks the library whether it is over, and books what arrived."""
@@ -133,17 +136,16 @@ class Ledger:
         self._last_sends: dict[Channel, Origin] = {}
         self._changes = 0
 
-    def enter(self, transfer: RealTransfer) -> int:
-        """Books a new transfer, and returns how many came before it on its channel."""
+    def enter(self, transfer: RealTransfer) -> None:
         with self.lock:
             self._changes += 1
             self.unfinished[transfer] = self.open[transfer] = None
             if not isinstance(transfer.route, Channel):
                 self.complete &= transfer.route is not None
-                return 0
+                return
             self._last_sends[transfer.route] = transfer.origin
+            transfer.place = self.sent[transfer.route]
             self.sent[transfer.route] += 1
-            return self.sent[transfer.route] - 1
 
     def progress(self) -> None:
         with self.lock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -45,7 +44,7 @@ class MpiWorker(Worker):
         """Ends an endless loop of the subject's own, which no call into the ledger would."""
         ledger = self._newest_ledger
         with ledger.lock:
-            frame = sys._current_frames().get(self._thread)
+            frame = self.working_frame()
             if self._in_subject and frame and not any(map(_keeps_books, _stack(frame))):
                 thread, error = ctypes.c_ulong(self._thread), ctypes.py_object(Abandoned)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
@@ -63,6 +62,9 @@ class MpiWorker(Worker):
         else:
             self._ledger.cancel_receives()
         return self._ledger.accounts()
+
+    def working_rank(self) -> int:
+        return self._ledger.rank
 
     def sighting(self, frame: FrameType | None) -> Sighting:
         ledger = self._newest_ledger

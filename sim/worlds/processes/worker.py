@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import queue
 import sys
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import FrameType
@@ -58,12 +60,30 @@ class Worker(ABC):
         while True:
             number, order = self.link.receive()
             if isinstance(order, Look):
-                self.link.send((number, self.sighting(sys._current_frames().get(self._thread))))
+                self.link.send((number, self._look()))
                 continue
             self.hear(order)
             self._orders.put((number, order))
             if isinstance(order, Stop):
                 return
+
+    def _look(self) -> Sighting:
+        try:
+            return self.sighting(self.working_frame())
+        except Exception:
+            # Were this thread to end, the rank would hear no more and be blamed for a hang.
+            traceback.print_exc()
+            return Sighting({self.working_rank(): Stall(())}, False, Accounts())
+
+    def working_frame(self) -> FrameType | None:
+        # Python 3.11 can deadlock if it collects garbage inside this call (CPython gh-106883).
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(self._thread)
+        finally:
+            if collecting:
+                gc.enable()
 
     def _next_order(self) -> tuple[int, Any]:
         start = time.monotonic()
@@ -81,6 +101,9 @@ class Worker(ABC):
 
     @abstractmethod
     def carry_out(self, order: Any) -> Any: ...
+
+    @abstractmethod
+    def working_rank(self) -> int: ...
 
     @abstractmethod
     def sighting(self, frame: FrameType | None) -> Sighting: ...
@@ -115,5 +138,8 @@ class SimulatorWorker(Worker):
             outcome = Outcome(failures={0: Failure.of(error)})
         return Finished(pickle_end(outcome, lambda f: Outcome(failures={0: f})), Accounts())
 
+    def working_rank(self) -> int:
+        return self._running[0]
+
     def sighting(self, frame: FrameType | None) -> Sighting:
-        return Sighting({self._running[0]: Stall(frames_from(frame))}, False, Accounts())
+        return Sighting({self.working_rank(): Stall(frames_from(frame))}, False, Accounts())
