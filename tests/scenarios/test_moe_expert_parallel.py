@@ -1,11 +1,13 @@
 import sys
 
-from commands import ROOT, mpirun, records, run
+import pytest
+from commands import ROOT, mpirun, records
+
+SCENARIO = ROOT / "scenarios" / "moe_expert_parallel.py"
 
 
-def test_both_modes_match_under_skewed_routing():
-    scenario = ROOT / "scenarios" / "moe_expert_parallel.py"
-    done = run([*mpirun(8), sys.executable, scenario, "--out", "out"])
+@pytest.mark.long_command(*mpirun(8), sys.executable, SCENARIO, "--out", "out")
+def test_both_modes_match_under_skewed_routing(done):
     assert (done.returncode, done.stderr) == (0, "")
     assert [record["status"] for record in records()] == ["pass"] * 8
     reached = [record["drawn"]["edge case"] for record in records() if record["world"] == "mpi"]

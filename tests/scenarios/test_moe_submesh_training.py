@@ -2,7 +2,7 @@ import runpy
 import sys
 
 import pytest
-from commands import ROOT, mpirun, run
+from commands import ROOT, mpirun
 
 import shardcheck as sc
 from shardcheck.gpu.distributed import gradients
@@ -11,8 +11,8 @@ SCENARIO = ROOT / "scenarios" / "moe_submesh_training.py"
 
 
 @pytest.mark.real_mpi
-def test_every_step_matches_numpy_in_both_worlds():
-    done = run([*mpirun(8), sys.executable, SCENARIO])
+@pytest.mark.long_command(*mpirun(8), sys.executable, SCENARIO)
+def test_every_step_matches_numpy_in_both_worlds(done):
     assert (done.returncode, done.stdout.count("matches NumPy")) == (0, 20)
     losses = [float(line.split("loss ")[1][:8]) for line in done.stdout.splitlines()[:10]]
     assert losses == sorted(set(losses), reverse=True)

@@ -22,8 +22,8 @@ def copy_of(name):
     return shutil.copy(RECORDING.with_name(name), name)
 
 
-def test_every_recorded_case_matches():
-    done = run(SCENARIO)
+@pytest.mark.long_command(*SCENARIO)
+def test_every_recorded_case_matches(done):
     assert (done.returncode, done.stderr) == (0, "")
     assert [done.stdout.count(f": {n} matched") for n in (51, 603, 553, 117)] == [5, 1, 1, 2]
     for line in (

@@ -3,16 +3,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ROOT, mpirun, records, run
+from commands import ROOT, mpirun, records
 
 import shardcheck as sc
 
 SCENARIOS = ROOT / "scenarios"
+UNEVEN = SCENARIOS / "uneven_batches.py"
 
 
-def test_the_full_size_network_matches_and_is_plotted():
-    scenario = [sys.executable, SCENARIOS / "data_parallel_dense.py", "--steps", 2, "--out", "out"]
-    done = run([*mpirun(8), *scenario])
+@pytest.mark.long_command(
+    *mpirun(8), sys.executable, SCENARIOS / "data_parallel_dense.py", "--steps", 2, "--out", "out"
+)
+def test_the_full_size_network_matches_and_is_plotted(done):
     assert (done.returncode, done.stdout.count("matches, replicas bit-identical")) == (0, 4)
     constant, random = (record["series"]["loss"] for record in records())
     assert (constant, random[1] < random[0]) == ([0, 0], True)
@@ -21,18 +23,17 @@ def test_the_full_size_network_matches_and_is_plotted():
 
 
 @pytest.mark.real_mpi
-def test_uneven_batches_stop_together_or_hang_at_a_named_line():
-    scenario = SCENARIOS / "uneven_batches.py"
-    done = run([*mpirun(8), sys.executable, scenario])
+@pytest.mark.long_command(*mpirun(8), sys.executable, UNEVEN)
+def test_uneven_batches_stop_together_or_hang_at_a_named_line(done):
     assert (done.returncode, done.stdout.count("all stopped after 4 steps")) == (0, 2)
-    lines = scenario.read_text().splitlines()
+    lines = UNEVEN.read_text().splitlines()
     number = 1 + next(i for i, line in enumerate(lines) if "trainer.step(" in line)
     hangs = [line for line in done.stdout.splitlines() if line.startswith("HANG")]
     assert [f"uneven_batches.py:{number} in train" in line for line in hangs] == [True] * 2
 
 
 def test_a_sparse_gradient_that_is_not_reduced_is_a_mismatch(monkeypatch):
-    scenario = runpy.run_path(str(SCENARIOS / "uneven_batches.py"))
+    scenario = runpy.run_path(str(UNEVEN))
     summed = sc.gpu.sparse_all_reduce
     monkeypatch.setattr(
         "shardcheck.gpu.training.data_parallel.sparse_all_reduce",

@@ -26,10 +26,11 @@ def mpirun(ranks):
     return [*find_launcher(), "-n", str(ranks)]
 
 
-def run(command, **settings):
-    env = environment(**settings)
+def run(command, cwd=None, env=None, **settings):
+    env = env or environment(**settings)
     done = subprocess.run(
         list(map(str, command)),
+        cwd=cwd,
         env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
