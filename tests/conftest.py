@@ -8,7 +8,7 @@ from shardcheck.gpu.devices import resolve_device
 
 
 def pytest_collection_modifyitems(items):
-    # These keep two cores busy, so they wait until the long commands have left the second one.
+    # Last, so that their long commands run while the tests that need one core do.
     items.sort(key=lambda item: item.path.parent.name in ("front_door", "scenarios"))
     # Cases are many small objects, and the default threshold scans for cycles far too often.
     gc.set_threshold(50_000)

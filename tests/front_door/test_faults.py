@@ -38,22 +38,34 @@ def assert_replays(record):
     assert [again["status"] for again in records("out/replay")] == [record["status"]]
 
 
+FAULTS = {
+    "wrong_on_rank_5": ("wrong", 6, ["rank 5: the value is 1.0, expected 0.0"]),
+    "raises_on_rank_2": (
+        "hang",
+        3,
+        ["rank 2 raised KeyError", "planted.py:", "ranks 0, 1 waiting"],
+    ),
+    "deadlocks": ("hang", 3, ["deadlock 0 -> 1 -> 2 -> 0", "in Recv at", "planted.py:"]),
+    "segfaults": ("crash", 2, ["rank 1 died: Segmentation fault", "planted.py:"]),
+}
+
+
+def searches_for(name, *flags):
+    for world, marks in ("sim", []), ("mpi", [pytest.mark.real_mpi]):
+        search = pytest.mark.long_command(*SHARDCHECK, *planted(name, world), *flags)
+        yield pytest.param(name, marks=[search, *marks], id=f"{world}-{name}")
+
+
 @pytest.mark.parametrize(
-    ("name", "status", "ranks", "causes"),
+    "name",
     [
-        ("wrong_on_rank_5", "wrong", 6, ["rank 5: the value is 1.0, expected 0.0"]),
-        (
-            "raises_on_rank_2",
-            "hang",
-            3,
-            ["rank 2 raised KeyError", "planted.py:", "ranks 0, 1 waiting"],
-        ),
-        ("deadlocks", "hang", 3, ["deadlock 0 -> 1 -> 2 -> 0", "in Recv at", "planted.py:"]),
-        ("segfaults", "crash", 2, ["rank 1 died: Segmentation fault", "planted.py:"]),
+        search
+        for name, (_, ranks, _) in FAULTS.items()
+        for search in searches_for(name, "--ranks", min(8, ranks + 2))
     ],
 )
-def test_fault_is_reported_with_its_cause_and_a_minimal_case(name, status, ranks, causes, world):
-    done = shardcheck(*planted(name, world), "--ranks", min(8, ranks + 2))
+def test_fault_is_reported_with_its_cause_and_a_minimal_case(name, done):
+    status, ranks, causes = FAULTS[name]
     (record,) = records()
     assert (done.returncode, record["status"], done.stderr) == (1, status, "")
     assert [cause for cause in causes if cause not in record["message"]] == [], record["message"]
@@ -61,8 +73,9 @@ def test_fault_is_reported_with_its_cause_and_a_minimal_case(name, status, ranks
     assert_minimal_and_replays(record, ranks)
 
 
-def test_a_killed_rank_is_a_crash(world):
-    assert shardcheck(*planted("is_killed", world), "--mesh", 2).returncode == 1
+@pytest.mark.parametrize("name", list(searches_for("is_killed", "--mesh", 2)))
+def test_a_killed_rank_is_a_crash(name, done):
+    assert done.returncode == 1
     (record,) = records()
     assert (record["status"], "signal 9" in record["message"]) == ("crash", True)
 
@@ -75,15 +88,16 @@ def test_an_endless_loop_is_a_hang_at_its_line(world):
 
 
 @pytest.mark.real_mpi
-def test_under_mpirun_a_deadlock_shrinks_without_a_restart():
-    done = run([*mpirun(4), *SHARDCHECK, *planted("deadlocks", "mpi")])
+@pytest.mark.long_command(*mpirun(4), *SHARDCHECK, *planted("deadlocks", "mpi"))
+def test_under_mpirun_a_deadlock_shrinks_without_a_restart(done):
     assert (done.returncode, done.stdout.count("HANG")) == (1, 1)
     assert_minimal_and_replays(records()[0], 3)
 
 
 @pytest.mark.real_mpi
-def test_under_mpirun_a_segfault_leaves_its_record_and_case():
-    assert run([*mpirun(2), *SHARDCHECK, *planted("segfaults", "mpi")]).returncode
+@pytest.mark.long_command(*mpirun(2), *SHARDCHECK, *planted("segfaults", "mpi"))
+def test_under_mpirun_a_segfault_leaves_its_record_and_case(done):
+    assert done.returncode
     (record,) = records()
     assert record["status"] == "crash"
     assert "1 finding" in Path("out/report.html").read_text()

@@ -45,5 +45,5 @@ def test_a_rank_that_cannot_be_described_is_no_hang():
         del ledger.accounts
         return os.getpid()
 
-    first = sc.run_ranks(program, 2, world="mpi")
-    assert sc.run_ranks(lambda comm: os.getpid(), 2, world="mpi") == first
+    first = sc.run_ranks(program, 1, world="mpi")
+    assert sc.run_ranks(lambda comm: os.getpid(), 1, world="mpi") == first
