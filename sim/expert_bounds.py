@@ -53,12 +53,16 @@ def expert_bound(run: Callable[[Roundings], Any], dtype: DType) -> Bound:
     return row_bound(mean_square(runs[1:] - runs[0]), rounding)
 
 
-def probability_bound(logits: HostArray, chosen: HostArray, weights: HostArray) -> Bound:
+def _softmax_error(gaps: Any, experts: int, probabilities: HostArray) -> Any:
     """exp turns the rounding of its argument into a relative error, in one term and in the sum."""
+    return (2 * np.minimum(gaps, _ZERO_GAP) + 3 * experts + 16) * _U32 * probabilities
+
+
+def probability_bound(logits: HostArray, chosen: HostArray, weights: HostArray) -> Bound:
     with np.errstate(invalid="ignore"):
         gaps = logits.max(axis=1, keepdims=True) - np.take_along_axis(logits, chosen, axis=1)
-    roundings = 2 * np.minimum(gaps, _ZERO_GAP) + 3 * logits.shape[1] + 16
-    return Bound("softmax in float32: (2 gap + 3 E + 16) u |ref|", roundings * _U32 * weights)
+    limit = _softmax_error(gaps, logits.shape[1], weights)
+    return Bound("softmax in float32: (2 gap + 3 E + 16) u |ref|", limit)
 
 
 @np.errstate(all="ignore")
@@ -72,7 +76,7 @@ def doubtful_tokens(logits: HostArray, bias: HostArray | None, top_k: int) -> An
         np.take_along_axis(array, order, axis=1)
         for array in (probabilities, ranked, np.minimum(gaps, _ZERO_GAP), biases)
     )
-    slack = (2 * gap + 3 * logits.shape[1] + 16) * _U32 * p + 2 * _U32 * np.abs(score)
+    slack = _softmax_error(gap, logits.shape[1], p) + 2 * _U32 * np.abs(score)
     # Equal inputs give equal scores however they are rounded.
     is_tie = (np.diff(gap) == 0) & (np.diff(shift) == 0)
     is_close = -np.diff(score) <= slack[:, 1:] + slack[:, :-1]

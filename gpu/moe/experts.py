@@ -16,6 +16,7 @@ from shardcheck.gpu.moe.arguments import LONGEST_SIDE, require_format_sides, sha
 from shardcheck.gpu.moe.wint2 import Wint2, require_scales
 from shardcheck.schema.dtypes import DType
 from shardcheck.schema.errors import InputError
+from shardcheck.schema.expert_weights import MATRICES
 
 PROJECTIONS = ("up_gate_proj", "down_proj")
 # In the order of Wint2's fields, and of the kernels' parameters.
@@ -46,7 +47,7 @@ class Experts:
         known = [BIAS, *(name for p in PROJECTIONS for name in _names(p, is_wint2))]
         for name in (name for name in arrays.keys() - known if arrays[name] is not None):
             raise InputError(f"{name!r} is not one of the experts' arrays: {', '.join(known)}")
-        up, down = (f"{projection}_weight" for projection in PROJECTIONS)
+        up, down = MATRICES
         packing, stored = (4, ["uint8"]) if is_wint2 else (1, [dtype])
         per = "/4" * is_wint2
         count, depth, width = shape_of(arrays.get(up), up, stored, ("E", f"H{per}", "2I"))

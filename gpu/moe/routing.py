@@ -60,11 +60,8 @@ def moe_dispatch(
     """With a `capacity`, the result has the low-latency layout, its padding zero."""
     with agreeing(group, "moe_dispatch") as call:
         device = _checked(call, x, gate_logits, correction_bias, top_k, capacity, sub_mesh_size)
-        top_k, shards, held = (
-            int(top_k),
-            int(sub_mesh_size),
-            integer(local_experts, "local_experts", 0, 2**31),
-        )
+        top_k, shards = int(top_k), int(sub_mesh_size)
+        held = integer(local_experts, "local_experts", 0, 2**31)
         capacity = capacity if capacity is None else int(capacity)
         experts, weights = _choose_experts(device, gate_logits, correction_bias, top_k)
     (tokens, hidden), total = x.shape, gate_logits.shape[1]
@@ -82,10 +79,8 @@ def moe_dispatch(
     live = own.sum(axis=0)
     # Under skewed routing, the busiest rank alone may run out of memory.
     with agreeing(group, "moe_dispatch"):
-        outgoing, places = (
-            x[device.from_host(sent // top_k)],
-            device.from_host(_places(own, capacity)),
-        )
+        outgoing = x[device.from_host(sent // top_k)]
+        places = device.from_host(_places(own, capacity))
         rows = (len(places),) if capacity is None else (held, capacity)
         permuted = device.xp.zeros((*rows, hidden), dtype=x.dtype)
     permuted.reshape(-1, hidden)[places] = all_to_all_v(group, outgoing, [*map(len, parts)])

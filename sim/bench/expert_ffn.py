@@ -42,10 +42,8 @@ def bench_expert_ffn(device: Device) -> Iterator[Record]:
     bandwidth, stored = memory_bandwidth(device), _random_weights(model)
     weights = dict(zip(MATRICES + SCALES, map(device.from_host, stored), strict=True))
     experts = Experts(weights, True, count, hidden, inner)
-    ready, expert_of = (
-        decoded_beforehand(experts),
-        functools.cache(reference.experts_of(stored, None)),
-    )
+    ready = decoded_beforehand(experts)
+    expert_of = functools.cache(reference.experts_of(stored, None))
     packed, unpacked = sum(array.nbytes for array in stored) // count, 6 * hidden * inner
 
     for tokens in TOKENS:
@@ -72,13 +70,11 @@ def bench_expert_ffn(device: Device) -> Iterator[Record]:
             found = [_verify(device, on_host, timing.result, *sample) for sample in sampled]
             problem = next((one.text for one in found if one.check), None)
             yield Record(
-                *(
-                    "moe_expert_ffn_wint2",
-                    name,
-                    "none",
-                    device.name,
-                    "wrong" if problem else "pass",
-                ),
+                op="moe_expert_ffn_wint2",
+                subject=name,
+                world="none",
+                device=device.name,
+                status="wrong" if problem else "pass",
                 kind="bench",
                 cases=timing.samples,
                 seconds=timing.median,

@@ -88,11 +88,8 @@ def _draw_decode(draw: st.DrawFn, space: Space, size: int, ranks: int) -> Drawn:
     dtype = DTYPES[pick(draw, WINT2_DECODE.dtypes_in(space))]
     shape = pick(draw, (1, 2, 3, 0)), pick(draw, (128, 256, 384)), pick(draw, (8, 16, 24, 72, 136))
     kind, has_extremes = pick(draw, CODE_KINDS), pick(draw, (False, False, True))
-    lay_out, rng, info = (
-        draw_source(draw, "uint8", 1).laid_out,
-        draw_rng(draw),
-        ml_dtypes.finfo(dtype),
-    )
+    lay_out = draw_source(draw, "uint8", 1).laid_out
+    rng, info = draw_rng(draw), ml_dtypes.finfo(dtype)
     # A GPU may flush a bfloat16 subnormal, which is one of float32 too.
     least = info.smallest_subnormal if dtype == np.float16 else info.smallest_normal
     extremes = np.array([least, -least, info.max, info.max / 100, -0.0, np.inf, np.nan], dtype)

@@ -71,10 +71,8 @@ def _dispatch(
     for chosen, weights, owned in zip(*routed[:3], strict=True):
         counts = routed.tokens[owned.start : owned.stop]
         if capacity is None:
-            permuted, counts = (
-                np.concatenate([xs[0][:0], *(rows[e] for e in owned)]),
-                counts.cumsum(),
-            )
+            permuted = np.concatenate([xs[0][:0], *(rows[e] for e in owned)])
+            counts = counts.cumsum()
         else:
             permuted = np.zeros((len(owned), capacity, xs[0].shape[1]), xs[0].dtype)
             for block, e in zip(permuted, owned, strict=True):
