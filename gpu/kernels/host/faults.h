@@ -19,7 +19,7 @@ struct Fault {
   char text[400];
 };
 
-// Where the launch is. host.py runs one at a time.
+// Where the launch is. host_launch.py runs one at a time.
 static struct {
   std::int64_t block, thread;
   Fault* fault;

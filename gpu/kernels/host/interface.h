@@ -34,7 +34,7 @@ struct Kernel {
   Size count;
 };
 
-// Both are laid out by host.py.
+// Both are laid out by host_launch.py.
 struct Launch;
 struct Fault;
 

@@ -9,7 +9,7 @@
 
 namespace host {
 
-// As in host.py. The kernel may not read an output before writing it, and must fill a whole one.
+// As in host_launch.py. The kernel may not read an output before writing it, and must fill a whole one.
 enum Role : std::uint64_t { kScalar, kArray, kPartialOutput, kWholeOutput };
 
 struct Argument {
