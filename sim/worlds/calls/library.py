@@ -24,3 +24,7 @@ def mpi_error(error_class: str, message: str) -> Exception:
     kind = type("Exception", (mpi.Exception,), {"__str__": lambda _: message})
     error: Exception = kind(getattr(mpi, error_class))
     return error
+
+
+def truncation_error(size: int, room: int) -> Exception:
+    return mpi_error("ERR_TRUNCATE", f"message truncated: {size} bytes for {room}")

@@ -13,6 +13,7 @@ from typing import Any
 from mpi4py import MPI
 
 from shardcheck.sim.worlds.base import Abandoned, Pending
+from shardcheck.sim.worlds.calls.library import truncation_error
 from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer
 from shardcheck.sim.worlds.processes.messages import Accounts, Channel, Pattern
 
@@ -39,8 +40,11 @@ class RealTransfer(Transfer):
         request: Any,
         members: Sequence[int],
         route: Channel | Pattern | None = None,
+        room: int | None = None,
     ) -> None:
         self.endpoint, self.request, self.members, self.route = ledger, request, members, route
+        # The bytes that a receive can take, where that is known.
+        self.room = room
         self.origin = Origin.here()
         self.envelope: Envelope | None = None
         self.error: Exception | None = None
@@ -61,6 +65,9 @@ class RealTransfer(Transfer):
             self.envelope = Envelope.of_cancelled()
         elif isinstance(self.route, Pattern):
             self.envelope = Envelope(status.source, status.tag, status.count)
+            # MPICH 5 raises nothing if a short message had arrived before its receive was posted.
+            if not self.error and self.room is not None and status.count > self.room:
+                self.error = truncation_error(status.count, self.room)
             if 0 <= status.source < len(self.members):
                 source = self.members[status.source]
                 channel = Channel(self.route.context, source, self.route.dest, status.tag)

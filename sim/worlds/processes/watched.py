@@ -12,6 +12,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from shardcheck.schema.errors import Unsupported
+from shardcheck.sim.worlds.calls.buffers import message_bytes
 from shardcheck.sim.worlds.calls.library import mpi_error
 from shardcheck.sim.worlds.calls.pairs import PointToPoint
 from shardcheck.sim.worlds.calls.request import Request, Transfer
@@ -100,7 +102,8 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
 
     def _post_receive(self, buf: Any, source: int | None, tag: int | None) -> Transfer:
         request = self._live().Irecv(buf, *_with_wildcards(source, tag))
-        return RealTransfer(self._ledger, request, self._members, self._route(source, tag))
+        route = self._route(source, tag)
+        return RealTransfer(self._ledger, request, self._members, route, _room_in(buf))
 
     def _post_probe(self, source: int | None, tag: int | None) -> Transfer:
         real = self._live()
@@ -135,6 +138,14 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
             ledger.block(waiting)
         for transfer in transfers:
             transfer.collect()
+
+
+def _room_in(buf: Any) -> int | None:
+    try:
+        return message_bytes(buf, writable=True).size
+    except (Unsupported, BufferError, TypeError, ValueError):
+        # The library took it, and knows more forms: datatypes with gaps, a GPU's memory.
+        return None
 
 
 def _with_wildcards(source: int | None, tag: int | None) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.worlds.base import Pending
-from shardcheck.sim.worlds.calls.library import mpi_error
+from shardcheck.sim.worlds.calls.library import truncation_error
 from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer
 from shardcheck.sim.worlds.simulated.scheduler import Scheduler, SimulatedRank
 
@@ -97,9 +97,7 @@ class Receive(SimulatedTransfer):
         size = self.message.data.size if self.message else 0
         if self.buffer is not None and before is not None:
             if size > self.buffer.size:
-                raise mpi_error(
-                    "ERR_TRUNCATE", f"message truncated: {size} bytes for {self.buffer.size}"
-                )
+                raise truncation_error(size, self.buffer.size)
             if self.message:
                 self.buffer[:size] = self.message.read()
             self.buffer[size:] = before[size:]
