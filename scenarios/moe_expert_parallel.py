@@ -9,7 +9,6 @@ import argparse
 import itertools
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ import numpy as np
 
 import shardcheck as sc
 from shardcheck.gpu.devices import resolve_device
-from shardcheck.output.folder import ResultsFolder, replay_command
-from shardcheck.output.recording import record_check
+from shardcheck.output.folder import ResultsFolder
+from shardcheck.output.recording import Recorder
 from shardcheck.reference.experts import choose
 from shardcheck.schema.case import Case, StridedArray, map_arrays
 from shardcheck.schema.dtypes import DTYPES
@@ -27,6 +26,7 @@ from shardcheck.sim.check import Check
 from shardcheck.sim.checkers import checker_for
 from shardcheck.sim.expert_bounds import doubtful_tokens
 from shardcheck.sim.ops import OPS
+from shardcheck.sim.search import Budget
 from shardcheck.sim.subjects.builtin import BUILTIN
 from shardcheck.sim.worlds.choose import WORLDS, open_world
 from shardcheck.sim.worlds.own_job import drive_program
@@ -83,8 +83,8 @@ def main() -> int:
     device, folder = resolve_device("auto"), ResultsFolder(parser.parse_args().out)
     for (mode, case), world in itertools.product(cases(), WORLDS):
         checker = checker_for(OPS[case.op], BUILTIN, open_world(world, len(TOKENS)), device)
-        work = partial(Check.replay, case=case, timeout=SECONDS_A_CASE)
-        record = record_check(checker, work, folder, replay_command("builtin", world, device))
+        recorder = Recorder.by_spec(checker, folder, "builtin")
+        record = Check(checker, recorder, budget=Budget(timeout=SECONDS_A_CASE)).replay(case)
         print(f"{mode:<12} {record.describe()}")
     print(f"report: {folder.write_report()}")
     if any(record.is_finding for record in folder.records):

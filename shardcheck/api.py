@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,18 @@ from typing import Any, TypeVar
 
 from shardcheck.gpu.devices import resolve_device
 from shardcheck.gpu.devices.host_launch import check_kernels
-from shardcheck.output.folder import Replayer, ResultsFolder, replay_command
-from shardcheck.output.recording import record_check
+from shardcheck.output.folder import ResultsFolder
+from shardcheck.output.recording import Recorder, gone, try_known_cases
+from shardcheck.output.scripts import scripts_by_test
 from shardcheck.schema.case_file import load_case
 from shardcheck.schema.errors import Finding, InputError, Unsupported
+from shardcheck.schema.known import load_known
 from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.record import Evidence, Record
 from shardcheck.schema.validate import integer, seconds
 from shardcheck.sim.check import Check
-from shardcheck.sim.checkers import checker_for
+from shardcheck.sim.checkers import checker_for, device_for, require_runs_in
 from shardcheck.sim.diagnosis import diagnose, left_over
 from shardcheck.sim.ops import get_op
 from shardcheck.sim.ops.base import OF_LAYOUTS, Op
@@ -29,7 +32,7 @@ from shardcheck.sim.ops.tensor_op import TensorOp
 from shardcheck.sim.search import Budget
 from shardcheck.sim.space import space_for, why_empty
 from shardcheck.sim.subjects.base import Parameters, Subject, listed
-from shardcheck.sim.subjects.load import as_subject, load_subject, spec_of
+from shardcheck.sim.subjects.load import as_subject, load_subject, op_of, spec_of
 from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job
 from shardcheck.sim.worlds.choose import most_ranks, open_world, require_world
@@ -39,11 +42,11 @@ T = TypeVar("T")
 
 
 def check(
-    op: str,
+    op: str | Subject,
     subject: Any = "builtin",
     *,
     dtypes: Sequence[Any] | None = None,
-    world: str = "sim",
+    world: str | None = None,
     device: str = "auto",
     ranks: int | None = None,
     mesh: Mesh | str | None = None,
@@ -51,18 +54,23 @@ def check(
     seed: int = 0,
     accumulate: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
+    known: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] = "out",
     **choices: Any,
 ) -> Record:
     """Checks a per-rank function against the reference of `op`, and returns the passing record.
 
-    Any other keyword lists the values to draw for that argument of the op or of the function.
-    Raises Finding with the minimal case, which is saved under `out`, or Unsupported if nothing
-    could be checked.
+    In place of both, it takes an op of your own, as `rank_op` and its kin make. Any other keyword
+    lists the values to draw for that argument of the op or of the function. Raises Finding with
+    the minimal case, which is saved under `out`, or Unsupported if nothing could be checked.
     """
     __tracebackhide__ = True
-    declared = get_op(op)
-    narrowed = _narrow(_subject(subject, declared, accumulate), declared, dtypes, choices)
+    if isinstance(op, Subject):
+        if subject != "builtin" or len(op.functions) != 1:
+            raise InputError("name the op to check, or give an op of your own and no subject")
+        subject, op = op, next(iter(op.functions))
+    loaded, declared = _subject(subject, op, accumulate)
+    narrowed, place = _narrow(loaded, declared, dtypes, choices), _world_for(loaded, world)
     if isinstance(mesh, str):
         mesh = Mesh.parse(mesh)
     elif mesh is not None and not isinstance(mesh, Mesh):
@@ -74,21 +82,37 @@ def check(
     )
 
     def task() -> Record:
-        most = most_ranks(world, mesh.world_size if mesh else ranks)
-        checker = checker_for(declared, narrowed, open_world(world, most), resolve_device(device))
+        most = most_ranks(place, mesh.world_size if mesh else ranks)
+        opened = open_world(place, most)
+        checker = checker_for(declared, narrowed, opened, device_for(narrowed, device))
         space = space_for(checker, most, mesh)
         if reason := why_empty(declared, space):
             raise InputError(reason)
-        return _record(checker, lambda c: c.search(space, budget, lambda: None), subject, out)
+        recorder = _recorder(checker, subject, known, out)
+        return _first_new_finding(Check(checker, recorder, space, budget), recorder, known)
 
-    return _raise_unless_passed(_in_world(world, task))
+    return _raise_unless_passed(_in_world(place, task))
+
+
+def _first_new_finding(check: Check, recorder: Recorder, known: Any) -> Record:
+    """Or else the record of the whole check."""
+    try_known_cases(check, recorder.known)
+    while not any(record.is_new_finding for record in check.records) and check.find():
+        pass
+    check.conclude()
+    new = [record for record in check.records if record.is_new_finding]
+    if known is not None:
+        recorder.folder.write_new_findings(Path(known))
+    for text in () if new else gone(recorder.known, [check]):
+        warnings.warn(f"a known failure is gone: {text}", stacklevel=1)
+    return (new or check.records)[0]
 
 
 def replay(
     case: str | os.PathLike[str],
     subject: Any = "builtin",
     *,
-    world: str = "sim",
+    world: str | None = None,
     device: str = "auto",
     accumulate: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -96,15 +120,16 @@ def replay(
 ) -> Record:
     """As `check`, for one saved case."""
     __tracebackhide__ = True
-    limit = seconds(timeout, "timeout")
+    budget = Budget(timeout=seconds(timeout, "timeout"))
 
     def task() -> Record:
         saved = load_case(Path(case))
-        op, place = get_op(saved.op), open_world(world, saved.mesh.world_size, echo=True)
-        checker = checker_for(op, _subject(subject, op, accumulate), place, resolve_device(device))
-        return _record(checker, lambda c: c.replay(saved, limit), subject, out)
+        loaded, op = _subject(subject, saved.op, accumulate)
+        opened = open_world(_world_for(loaded, world), saved.mesh.world_size, echo=True)
+        checker = checker_for(op, loaded, opened, device_for(loaded, device))
+        return Check(checker, _recorder(checker, subject, None, out), budget=budget).replay(saved)
 
-    return _raise_unless_passed(_in_world(world, task))
+    return _raise_unless_passed(_in_world(world or "sim", task))
 
 
 def run_ranks(
@@ -156,14 +181,24 @@ def _name_of(thing: Any) -> str:
     return str(getattr(thing, "__name__", None) or type(thing).__name__)
 
 
-def _subject(thing: Any, op: Op, accumulate: Any) -> Subject:
+def _subject(thing: Any, name: str, accumulate: Any) -> tuple[Subject, Op]:
+    if not isinstance(thing, str | Subject) or not isinstance(name, str):
+        get_op(name)
     if isinstance(thing, str):
-        subject = load_subject(thing, [op.name])
+        subject = load_subject(thing, [name])
     else:
-        subject = as_subject(thing, _name_of(thing), [op.name])
+        subject = as_subject(thing, _name_of(thing), [name])
+    by_label = {op.label: op for op in subject._ops.values() if name not in subject.functions}
+    op = by_label.get(name) or op_of(subject, name)
     if op.name not in subject.functions:
         raise InputError(f"the subject {subject.name} has no function for {op.name}")
-    return subject if accumulate is None else dataclasses.replace(subject, accumulate=accumulate)
+    return dataclasses.replace(
+        subject, accumulate=subject.accumulate if accumulate is None else accumulate
+    ), op
+
+
+def _world_for(subject: Subject, asked: str | None) -> str:
+    return subject._contract.worlds[0] if asked is None else require_runs_in(subject, asked)
 
 
 def _narrow(subject: Subject, op: Op, dtypes: Any, choices: dict[str, Any]) -> Subject:
@@ -184,29 +219,30 @@ def _narrow(subject: Subject, op: Op, dtypes: Any, choices: dict[str, Any]) -> S
     )
 
 
-def _record(
-    checker: Checker, work: Callable[[Check], None], given: Any, out: str | os.PathLike[str]
-) -> Record:
+def _recorder(checker: Checker, given: Any, known: Any, out: Any) -> Recorder:
     if not isinstance(out, str | os.PathLike):
         raise InputError(f"out must be the path of a folder, not {out!r}")
+    if not isinstance(known, str | os.PathLike | None):
+        raise InputError(f"known must be the path of a file, not {known!r}")
     folder = ResultsFolder.of_test_run or ResultsFolder(Path(out), keeps_records=False)
-    return record_check(checker, work, folder, _replayer(checker, given))
-
-
-def _replayer(checker: Checker, given: Any) -> Replayer:
+    entries = [] if known is None else load_known(Path(known))
     accumulate, world = checker.subject.accumulate, checker.world.name
     if spec := given if isinstance(given, str) else spec_of(given):
         flags = ["--accumulate", accumulate] if accumulate else []
-        return replay_command(spec, world, checker.device, *flags)
+        return Recorder.by_spec(checker, folder, spec, *flags, known=entries)
     # No command line can name a closure, but its test is seeded.
-    if test := os.environ.get("PYTEST_CURRENT_TEST"):
-        return lambda case: shlex.join(["pytest", test.rpartition(" ")[0]])
-    return lambda case: f"shardcheck.replay({str(case)!r}, {checker.subject.name}, world={world!r})"
+    if test := os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]:
+        command, scripter = shlex.join(["pytest", test]), scripts_by_test(checker, test)
+        return Recorder(checker, folder, lambda case: command, scripter, entries)
+    rest = f"{checker.subject.name}, world={world!r}"
+    return Recorder(
+        checker, folder, lambda case: f"shardcheck.replay({str(case)!r}, {rest})", known=entries
+    )
 
 
 def _raise_unless_passed(record: Record) -> Record:
     __tracebackhide__ = True
-    if record.is_finding:
+    if record.is_new_finding:
         raise Finding(record)
     if record.status == "unsupported":
         raise Unsupported(record.message)

@@ -22,6 +22,8 @@ class Precision:
     accumulate: str | None = None
     # CuPy builds every kernel with -ftz=true, which treats subnormal float32 as zero.
     flushes_subnormals: bool = False
+    # Whether max and min must give NaN where a term is.
+    propagates_nan: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +124,10 @@ def _extremum_bound(wide: HostArray, reduce: str, out: _Format, precision: Preci
     if precision.flushes_subnormals:
         result = wide.max(axis=0) if reduce == "max" else wide.min(axis=0)
         limit = np.where(np.abs(result) < out.underflow, 2 * out.underflow, limit)
+    if not precision.propagates_nan:
+        unspecified = np.asarray(np.isnan(wide).any(axis=0))
+        source = "equality of values: 0.0 and -0.0 tie, and a NaN leaves the result open"
+        return Bound(source, np.where(unspecified, np.inf, limit), unspecified)
     return Bound("equality of values: 0.0 and -0.0 tie, and NaN propagates", limit)
 
 

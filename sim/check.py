@@ -1,91 +1,284 @@
-"""One check from start to record: of drawn cases, or of a saved one."""
+"""One check from its cases to its records: of drawn cases, or of a saved one."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Protocol
 
 from shardcheck.schema.case import Case
 from shardcheck.schema.record import Record
-from shardcheck.sim.coverage import Coverage
-from shardcheck.sim.evidence import evidence_of
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.search import Budget, Search
+from shardcheck.sim.shrinker import Enough, Shrinker
+from shardcheck.sim.tally import Tally
+from shardcheck.sim.triage.failures import Failure, Failures
+from shardcheck.sim.triage.findings import (
+    Found,
+    as_record,
+    confirm,
+    nearest_pass,
+    shrink,
+    with_needs,
+)
 from shardcheck.sim.verdict import Checker, Verdict
 
-# Entered around each case in a world where a crash would end this process too.
-Guard = Callable[[Case], AbstractContextManager[Any]]
+
+class Listener(Protocol):
+    """Where a check's results go."""
+
+    def guard(self, case: Case) -> AbstractContextManager[Any]:
+        """Entered around each case in a world where a crash would end this process too."""
+
+    def count_case(self) -> None: ...
+
+    def add(self, record: Record, found: Found | None) -> Record: ...
+
+    def amend(self, old: Record, new: Record) -> None: ...
+
+    def hand_over(self, verdict: Verdict) -> None:
+        """Takes a failure of another op, which this one runs as a step."""
 
 
 class Check:
-    """`conclusion` says what is known so far, so an interrupted check loses no finding."""
+    """Every finding is recorded as soon as it is known, so an interrupted check loses none."""
 
-    def __init__(self, checker: Checker, guard: Guard | None = None) -> None:
-        self._checker, self._guard = checker, guard
+    def __init__(
+        self,
+        checker: Checker,
+        listener: Listener,
+        space: Space | None = None,
+        budget: Budget | None = None,
+        failures: Failures | None = None,
+    ) -> None:
+        self.checker, self.tally = checker, Tally()
+        self.records: list[Record] = []
+        self._listener, self._failures = listener, failures or Failures()
+        self._space = space or Space(options=checker.subject.options.get(checker.op.name, {}))
+        self._budget = budget or Budget()
+        self._failure_of: dict[int, Failure] = {}
         self._search: Search | None = None
-        self._decided: Verdict | None = None
-        self._seed: int | None = None
-        self._invalid_calls = 0
-        self._start = time.monotonic()
+        self._shrinker: Shrinker | None = None
+        # Why nothing could be checked, if so.
+        self._excuse = "no valid case could be drawn"
+        self._is_missing = self._is_concluded = False
+        self._timeout, self._slowest, self._turn_start = self._budget.timeout, 0.0, math.inf
 
-    def search(self, space: Space, budget: Budget, on_case: Callable[[], None]) -> None:
-        self._seed = budget.seed
-        self._search = search = Search(self._judge, budget, on_case)
-        search.run(self._checker.cases(space), space.holds)
-        if not search.found and self._checker.subject.refuses_invalid:
-            self._try_invalid_calls(space, budget)
+    @property
+    def is_over(self) -> bool:
+        return bool(self._search and self._search.is_over) or self._failures.is_full
 
-    def replay(self, case: Case, timeout: float) -> None:
-        self._decided = self._judge(case, timeout)
+    def find(self, until: float = math.inf) -> Record | None:
+        """Draws cases up to the next new finding, which it records and returns."""
+        with self._turn():
+            if not self._search:
+                cases = self.checker.draws(self._space, self._budget.seed)
+                shrinks_choices = not self.checker.contract.is_slow
+                self._search = Search(cases, self._budget, self._explore, shrinks_choices)
+            while not self.is_over and (shrinker := self._search.next_failure(until)):
+                if record := self._triage(shrinker):
+                    return record
+                if time.monotonic() > until:
+                    break
+        return None
 
-    def conclusion(self) -> tuple[Record, Case | None]:
-        """The record, and the case to keep if it is a finding."""
-        checker, search, verdict = self._checker, self._search, self._decided
-        coverage, count = Coverage(), 0
-        if search:
-            coverage, count = search.coverage, search.cases
-            verdict = verdict or search.found or (None if count else search.last_declined)
-        elif verdict and (not verdict.fault or verdict.fault.status != "unsupported"):
-            count = 1
-            if verdict.case.refusal is None:
-                coverage.add(verdict.case, verdict.ratio)
-        record = Record(
-            checker.op.name,
-            checker.subject.name,
-            checker.world.name,
-            checker.device,
-            status="pass",
-            cases=count,
-            seconds=round(time.monotonic() - self._start, 3),
-            seed=self._seed,
-            declined=search.declined if search else 0,
-            invalid_calls=self._invalid_calls,
-            worst_ratio=coverage.worst_ratio,
-            ratios=tuple(coverage.ratios) if any(coverage.ratios) else (),
-            drawn={group: dict(counts) for group, counts in coverage.drawn.items() if counts},
-        )
-        if verdict is None or verdict.fault is None:
-            return record, None
-        record = dataclasses.replace(
-            record, status=verdict.fault.status, message=verdict.fault.message
-        )
-        if not record.is_finding:
-            return record, None
-        return dataclasses.replace(record, evidence=evidence_of(verdict)), verdict.case
+    def consider(self, verdict: Verdict) -> None:
+        """Takes a failure that was met elsewhere."""
+        with self._turn():
+            self.tally.cases += 1
+            if not self._failures.is_full and (shrinker := self._if_new(verdict)):
+                self._triage(shrinker)
+
+    def try_first(self, case: Case) -> None:
+        """Runs a given case as if it had been drawn."""
+        with self._turn():
+            if shrinker := self._explore(case):
+                self._triage(shrinker)
+
+    def replay(self, case: Case) -> Record:
+        with self._turn():
+            verdict = self._judge(case, self._timeout)
+            if self._count(verdict) and verdict.fault:
+                needs = self._traits(case)
+                verdict = self.checker.as_users_see(verdict, self._timeout)
+                self._record(Found(verdict, self.checker.script(verdict), needs=needs))
+        self.conclude()
+        return self.records[0]
+
+    def conclude(self, tries_invalid_calls: bool = True) -> None:
+        """Records a pass, or brings its findings up to date. The first holds the check's counts."""
+        if self._is_concluded:
+            return
+        self._is_concluded = True
+        if tries_invalid_calls and self._search and not (self._failures.seen or self._is_missing):
+            with self._turn():
+                self._try_invalid_calls()
+        if self.records:
+            for i, record in enumerate(self.records):
+                updated = record if i else dataclasses.replace(record, **self._counts())
+                if failure := self._failure_of.get(i):
+                    updated = with_needs(updated, failure.detail, failure.needs)
+                self._listener.amend(record, updated)
+                self.records[i] = updated
+        elif self._is_missing or not self.tally.cases:
+            record = self._blank("unsupported", message=self._excuse, **self._counts())
+            self.records.append(self._listener.add(record, None))
+        elif not self.tally.repeats:
+            self.records.append(self._listener.add(self._blank("pass", **self._counts()), None))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._turn_start = time.monotonic()
+        try:
+            yield
+        except (KeyboardInterrupt, OSError):
+            shrinker, self._shrinker = self._shrinker, None
+            if shrinker:
+                self._record(Found(shrinker.best))
+            raise
+        finally:
+            self.tally.seconds, self._turn_start = self._seconds(), math.inf
+
+    def _seconds(self) -> float:
+        return self.tally.seconds + max(0, time.monotonic() - self._turn_start)
 
     def _judge(self, case: Case, timeout: float) -> Verdict:
-        guarded = self._guard and not self._checker.world.survives_crashes
-        with self._guard(case) if self._guard and guarded else nullcontext():
-            return self._checker.judge(case, timeout)
+        with nullcontext() if self.checker.world.survives_crashes else self._listener.guard(case):
+            return self.checker.judge(case, timeout)
 
-    def _try_invalid_calls(self, space: Space, budget: Budget) -> None:
-        for case in self._checker.invalid_cases():
-            if case.mesh.size <= space.ranks and time.monotonic() < budget.run_until:
-                verdict = self._judge(case, budget.timeout)
+    def _traits(self, case: Case) -> frozenset[str]:
+        return frozenset() if case.refusal else self.checker.traits(case, self._space)
+
+    def _known_as(self, verdict: Verdict) -> Failure | None:
+        assert verdict.fault
+        return self._failures.like(verdict.fault, self._traits(verdict.case))
+
+    def _explore(self, case: Case) -> Shrinker | None:
+        start, tally = time.monotonic(), self.tally
+        tally.drawn += 1
+        if self._failures.seen and not self._failures.is_worth_running(self._traits(case)):
+            tally.put_aside("would most likely repeat a crash or a hang")
+            return None
+        verdict = self._judge(case, self._timeout)
+        self._listener.count_case()
+        shrinker = self._if_new(verdict) if self._count(verdict) and verdict.fault else None
+        # The first case pays for starting ranks and building kernels.
+        if tally.drawn > 1:
+            tally.drawing_seconds += (seconds := time.monotonic() - start)
+            self._slowest = max(self._slowest, 0 if verdict.fault else seconds)
+        return shrinker
+
+    def _count(self, verdict: Verdict) -> bool:
+        """Whether the case was judged."""
+        fault, tally = verdict.fault, self.tally
+        if not fault or fault.status != "unsupported":
+            tally.cases += 1
+            if verdict.case.refusal is None:
+                tally.coverage.add(verdict.case, None if fault else verdict.ratio)
+            return True
+        self._excuse = fault.message
+        if fault.check == "declined":
+            tally.declined += 1
+            tally.put_aside(fault.message)
+        else:
+            self._is_missing = True
+            if self._search:
+                self._search.end()
+        return False
+
+    def _if_new(self, verdict: Verdict) -> Shrinker | None:
+        assert verdict.fault
+        if known := self._known_as(verdict):
+            known.repeats += 1
+            known.needs &= self._traits(verdict.case)
+            self.tally.repeats += 1
+            return None
+        if self._is_of_a_step(verdict):
+            return None
+        if verdict.fault.check == "deadline":
+            # Every further failure costs the whole deadline, so go on under a shorter one.
+            self._timeout = min(self._timeout, max(0.5, 10 * self._slowest))
+        until = min(time.monotonic() + self._budget.shrink_seconds, self._budget.run_until)
+        self._shrinker = Shrinker(self._judge, verdict, self._timeout, until)
+        return self._shrinker
+
+    def _is_of_a_step(self, verdict: Verdict) -> bool:
+        step = self.checker.failing_step(verdict, self._timeout)
+        if step:
+            self._put_aside(f"runs into a fault of {step.case.op}")
+            self._listener.hand_over(step)
+        return step is not None
+
+    def _put_aside(self, reason: str) -> None:
+        """For a case that was counted as judged."""
+        self._excuse, self._shrinker = reason, None
+        self.tally.cases -= 1
+        self.tally.put_aside(reason)
+
+    def _triage(self, shrinker: Shrinker) -> Record | None:
+        checker, space = self.checker, self._space
+        with suppress(Enough):
+            shrink(shrinker, checker, space)
+        best, first = shrinker.best, shrinker.first
+        assert best.fault
+        needs = self._traits(best.case) & self._traits(first.case)
+        if known := self._known_as(best):
+            known.needs &= needs
+            self._shrinker, self.tally.repeats = None, self.tally.repeats + 1
+            return None
+        if best is not first and self._is_of_a_step(best):
+            return None
+        found = confirm(shrinker, checker, self._judge, self._budget)
+        if found is None:
+            self._put_aside("failed once, and not again on fresh processes")
+            return None
+        nearest = nearest_pass(shrinker, checker, space, self._budget)
+        self._failure_of[len(self.records)] = self._failures.add(best.fault, needs)
+        return self._record(dataclasses.replace(found, needs=needs, nearest=nearest))
+
+    def _record(self, found: Found) -> Record:
+        self._shrinker = None
+        self.tally.coverage.add_ratio(found.verdict.ratio)
+        counts = {} if self.records else self._counts()
+        record = as_record(found, self._blank("pass", **counts), self.checker.op)
+        record = dataclasses.replace(record, found_after=self.tally.cases)
+        self.tally.silent_findings += record.status in ("wrong", "hang")
+        self.records.append(self._listener.add(record, found))
+        return self.records[-1]
+
+    def _try_invalid_calls(self) -> None:
+        for case in self.checker.invalid_cases() if self.checker.subject.refuses_invalid else ():
+            if case.mesh.size <= self._space.ranks and time.monotonic() < self._budget.run_until:
+                verdict = self._judge(case, self._timeout)
+                if verdict.fault and verdict.fault.status == "unsupported":
+                    self._count(verdict)
+                elif verdict.fault:
+                    self._record(Found(verdict))
                 if verdict.fault:
-                    self._decided = verdict
                     return
-                self._invalid_calls += 1
+                self.tally.invalid_calls += 1
+
+    def _blank(self, status: Any, **fields: Any) -> Record:
+        checker = self.checker
+        return Record(
+            *(checker.op.label, checker.subject.name, checker.world.name, checker.device, status),
+            seed=self._budget.seed if self._search else None,
+            version=checker.contract.version(),
+            **fields,
+        )
+
+    def _counts(self) -> dict[str, Any]:
+        tally, coverage = self.tally, self.tally.coverage
+        return {
+            "cases": tally.cases,
+            "seconds": round(self._seconds(), 3),
+            "declined": tally.declined,
+            "set_aside": dict(tally.set_aside),
+            "invalid_calls": tally.invalid_calls,
+            "worst_ratio": coverage.worst_ratio,
+            "ratios": tuple(coverage.ratios) if any(coverage.ratios) else (),
+            "drawn": {group: dict(counts) for group, counts in coverage.drawn.items() if counts},
+        }

@@ -30,6 +30,9 @@ class Coverage:
         self.drawn["edge case"].update(sorted(edge_cases(case)))
         settings = {name: case.args.get(name) for name in ("reduce", "function")} | {**case.options}
         self.drawn["setting"].update(f"{k}={v}" for k, v in settings.items() if v is not None)
+        self.add_ratio(ratio)
+
+    def add_ratio(self, ratio: float | None) -> None:
         if ratio is not None:
             self.worst_ratio = max(ratio, self.worst_ratio or 0)
             if ratio <= 1:

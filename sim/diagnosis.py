@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from shardcheck.schema.record import Status
 from shardcheck.sim.worlds.base import Failure, Outcome, Stall, name_ranks
 
-_MOST_LINES = 16
+_MOST_LINES, _MOST_WORDS = 16, 5
+_VARYING = re.compile(r"\[.*\]|\(.*\)|'[^']*'|\S*\d\S*|-?\binf\b")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Fault:
     message: str
     blamed: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    # For an exception or a crash, what tells it from others of its check. Shrinking keeps it.
+    detail: str = ""
+    # Whether only some ranks raised. Shrinking keeps that too, as it is what strands the others.
+    is_partial: bool = False
 
 
 def diagnose(outcome: Outcome) -> Fault | None:
@@ -29,7 +35,8 @@ def diagnose(outcome: Outcome) -> Fault | None:
             ("a rank", ()) if crash.rank is None else (f"rank {crash.rank}", (crash.rank,))
         )
         notes: tuple[str, ...] = (crash.output,) if crash.output else ()
-        return Fault("crash", "crash", f"{who} died: {crash.cause}", blamed, notes)
+        message = f"{who} died: {crash.cause}"
+        return Fault("crash", "crash", message, blamed, notes, crash.cause.partition(" at ")[2])
     for failure in outcome.failures.values():
         if failure.kind == "unsupported":
             return Fault("unsupported", "missing", failure.text)
@@ -43,9 +50,19 @@ def diagnose(outcome: Outcome) -> Fault | None:
     place = f" at {first.frames[0]}" if first.frames else ""
     message, notes = f"{name_ranks(alike)} raised {first}{place}", _tracebacks(outcome.failures)
     if not outcome.stalls:
-        return Fault("error", first.type_name, message, raisers, notes)
+        partial = bool(outcome.results)
+        return Fault("error", first.type_name, message, raisers, notes, _origin(first), partial)
     message += f", which left {name_ranks(outcome.stalls)} waiting"
-    return Fault("hang", first.type_name, message, raisers, (*notes, _waits(outcome)))
+    notes = (*notes, _waits(outcome))
+    return Fault("hang", first.type_name, message, raisers, notes, _origin(first), True)
+
+
+def _origin(failure: Failure) -> str:
+    """The user's own line; or, in a library, its words without what varies from case to case."""
+    if failure.frames and failure.is_users_own:
+        return f"raised at {failure.frames[0]}"
+    words = _VARYING.sub("_", failure.text.partition("\n")[0])
+    return " ".join(words.split()[:_MOST_WORDS]) or "no message"
 
 
 def left_over(outcome: Outcome) -> Fault | None:

@@ -6,18 +6,18 @@ from typing import Any
 from shardcheck.reference.mesh import groups
 from shardcheck.schema.case import Case
 from shardcheck.schema.record import Evidence, RankEvidence
-from shardcheck.sim.ops import get_op
-from shardcheck.sim.ops.base import GroupOp
+from shardcheck.sim.ops.base import GroupOp, Op
 from shardcheck.sim.showing import MOST_RANKS, show
 from shardcheck.sim.tensors.evidence import tensor_evidence
 from shardcheck.sim.verdict import Verdict
 
 
-def evidence_of(verdict: Verdict) -> Evidence:
+def evidence_of(verdict: Verdict, op: Op | None = None) -> Evidence:
     case, fault = verdict.case, verdict.fault
     assert fault
+    schedule = f", schedule {case.schedule}"
     if case.layouts:
-        return tensor_evidence(verdict, f"{_call(case)}, schedule {case.schedule}")
+        return tensor_evidence(verdict, f"{_call(case, op)}{schedule}")
     members = groups(case.mesh, case.axes)
     seats = {
         rank: (place, i) for i, group in enumerate(members) for place, rank in enumerate(group)
@@ -34,29 +34,30 @@ def evidence_of(verdict: Verdict) -> Evidence:
                 rank,
                 *seats[rank],
                 blamed=rank in blamed,
-                inputs=_inputs(case, inputs[rank]),
+                inputs=_inputs(op, inputs[rank]),
                 got=show(verdict.outputs[rank]) if returned else "",
                 expected=show(want.value, want.dtype) if want and returned else "",
             )
         )
-    call = _call(case)
+    call = _call(case, op)
     if len(members) > 1 or list(case.axes) != sorted(case.axes):
         call += f" in groups along mesh axes {list(case.axes)}"
     hidden = (f"{len(seats) - len(shown)} more ranks are in the case file",) * (
         len(shown) < len(seats)
     )
-    call += f", schedule {case.schedule}"
+    call += schedule
     return Evidence(case.mesh.shape, case.mesh.ranks, call, tuple(ranks), (*fault.notes, *hidden))
 
 
-def _inputs(case: Case, operands: Sequence[Any]) -> str:
-    op = get_op(case.op)
+def _inputs(op: Op | None, operands: Sequence[Any]) -> str:
     if len(operands) < 2 or not isinstance(op, GroupOp):
         return "\n".join(map(show, operands))
     named = zip(op.operands, op.as_called(operands), strict=True)
     return "\n".join(f"{name}: {show(x)}".replace("\n", "\n  ") for name, x in named)
 
 
-def _call(case: Case) -> str:
+def _call(case: Case, op: Op | None) -> str:
+    if op and op.spell:
+        return op.spell(case)
     settings = ", ".join(f"{k}={v!r}"[:600] for k, v in {**case.args, **case.options}.items())
     return f"{case.op}({settings})"

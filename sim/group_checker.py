@@ -57,7 +57,7 @@ class GroupChecker(Checker):
         return expected
 
     def _job(self, case: Case, expected: Mapping[int, Expected]) -> Job:
-        members, keywords = groups(case.mesh, case.axes), self._keywords(case, case.args)
+        members, keywords = groups(case.mesh, case.axes), self.keywords_of(case, case.args)
         inputs = dict(zip(case.mesh.ranks, case.inputs, strict=True))
         task = partial(RankTask, self.device, case.mesh, case.axes)
         tasks = {
@@ -70,6 +70,7 @@ class GroupChecker(Checker):
                 # A rank may change its own lists, as it could in a process of its own.
                 copy.deepcopy(keywords),
                 self._out(case, inputs[rank], expected.get(rank)),
+                self.op.name in self.contract.overwrites,
             )
             for number, group in enumerate(members)
             for place, rank in enumerate(group)

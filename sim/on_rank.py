@@ -38,6 +38,7 @@ class RankTask:
     keywords: Mapping[str, Any] | None = None
     # The array to pass as `out`, or True to pass the first operand.
     out: StridedArray | bool = False
+    may_overwrite: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def run_rank(
             return RankReport(observer(witness, task.args or {}, call))
         returned = call()
     output = _to_host(device, returned if out is None else out)
-    damages = [array.damage(may_change=array.view is out) for array in placed]
+    damages = [array.damage(may_change=task.may_overwrite or array.view is out) for array in placed]
     if (
         out is not None
         and returned is not None

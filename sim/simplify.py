@@ -12,7 +12,7 @@ from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays, te
 from shardcheck.schema.dtypes import HostArray, is_inexact
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.sparse import SparseTensor
-from shardcheck.sim.tensors.shrinking import TENSOR_STEPS, layouts_weight
+from shardcheck.sim.tensors.shrinking import TENSOR_STEPS, all_layouts, layouts_weight
 
 T = TypeVar("T")
 
@@ -20,11 +20,20 @@ T = TypeVar("T")
 _FEW_ELEMENTS, _FEW_RANKS = 96, 8
 
 
-def simplify(case: Case, still_fails: Callable[[Case], bool]) -> Case:
+def simplify(
+    case: Case,
+    still_fails: Callable[[Case], bool],
+    more: Sequence[Callable[[Case], Iterator[Case]]] = (),
+) -> Case:
     """`still_fails` must be false for a candidate that is no valid case."""
     if case.layouts:
-        return descend(case, (*TENSOR_STEPS, _plainer_layouts), weight, still_fails)
-    steps = _fewer_ranks, _shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values
+        return descend(
+            case,
+            (*TENSOR_STEPS[:-1], *more, TENSOR_STEPS[-1], _plainer_layouts),
+            weight,
+            still_fails,
+        )
+    steps = fewer_ranks, shorter, _fewer_axes, _fewer_entries, _plainer_layouts, _plainer_values
     return descend(case, steps, weight, still_fails)
 
 
@@ -56,9 +65,9 @@ def weight(case: Case) -> tuple[int, ...]:
     arrays = list(arrays_in(case.inputs))
     return (
         case.mesh.size,
-        len(case.args.get("steps", ())),
+        len(case.args["steps"]) if case.op == "chain" else 0,
         sum(array.values.size for array in arrays),
-        layouts_weight(case.layouts),
+        layouts_weight(all_layouts(case)),
         len(arrays),
         sum(sum(array.shape) for array in arrays),
         sum(not array.is_contiguous for array in arrays),
@@ -93,11 +102,14 @@ def _with_tensors(case: Case, edit: Callable[[Any], Any], only: int | None = Non
     return dataclasses.replace(case, inputs=visit(case.inputs))
 
 
-def _with_values(case: Case, change: Callable[[HostArray], Any], only: int | None = None) -> Case:
+def with_values(
+    case: Case, change: Callable[[HostArray], Any], only: int | None = None, keep_dtype: bool = True
+) -> Case:
     def edit(tensor: Any) -> Any:
         if isinstance(tensor, SparseTensor):
             return SparseTensor(tensor.shape, tensor.indices, edit(tensor.values))
-        return StridedArray(np.asarray(change(tensor.values), tensor.dtype), tensor.strides)
+        dtype = tensor.dtype if keep_dtype else None
+        return StridedArray(np.asarray(change(tensor.values), dtype), tensor.strides)
 
     return _with_tensors(case, edit, only)
 
@@ -111,7 +123,7 @@ def _cut(array: StridedArray, axis: int, part: Any) -> StridedArray:
     )
 
 
-def _fewer_ranks(case: Case) -> Iterator[Case]:
+def fewer_ranks(case: Case) -> Iterator[Case]:
     """One group alone, or a part of one. Arguments that name a rank follow it."""
     inputs = dict(zip(case.mesh.ranks, case.inputs, strict=True))
     for group in groups(case.mesh, case.axes)[:_FEW_RANKS]:
@@ -131,7 +143,7 @@ def _fewer_ranks(case: Case) -> Iterator[Case]:
                 )
 
 
-def _shorter(case: Case) -> Iterator[Case]:
+def shorter(case: Case) -> Iterator[Case]:
     tensors = list(tensors_in(case.inputs))
     if not tensors or not all(isinstance(t, StridedArray) for t in tensors):
         return
@@ -185,13 +197,13 @@ def _plainer_layouts(case: Case) -> Iterator[Case]:
 def _plainer_values(case: Case) -> Iterator[Case]:
     for position in _positions(case):
         for change in (np.zeros_like, np.ones_like, _rounded):
-            yield _with_values(case, change, position)
+            yield with_values(case, change, position)
     tensors = tensors_in(case.inputs)
     sizes = [(t.values if isinstance(t, SparseTensor) else t).values.size for t in tensors]
     for position, size in enumerate(sizes if sum(sizes) <= _FEW_ELEMENTS else ()):
         for element in range(size):
             for value in (0, 1):
-                yield _with_values(case, _setter(element, value), position)
+                yield with_values(case, _setter(element, value), position)
 
 
 def _setter(element: int, value: int) -> Callable[[HostArray], HostArray]:

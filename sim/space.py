@@ -46,7 +46,9 @@ def space_for(checker: Checker, ranks: int, mesh: Mesh | None) -> Space:
         options.setdefault("out", OUT_FORMS)
     checker.require_given({*options, *op.keywords})
     dtypes = subject.dtypes or tuple(DTYPES)
-    return Space(ranks, mesh, dtypes, arguments, options, forms_groups=bool(subject.connect))
+    return Space(
+        ranks, mesh, dtypes, arguments, options, bool(subject.connect), checker.contract.is_slow
+    )
 
 
 def why_empty(op: Op, space: Space) -> str | None:

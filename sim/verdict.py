@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from shardcheck.sim.expectation import Expected
 from shardcheck.sim.on_rank import run_rank
 from shardcheck.sim.ops.base import GroupOp, Op, Space
 from shardcheck.sim.subjects.base import Parameters, Subject
+from shardcheck.sim.triage.neighbours import Neighbour, different, plainer
+from shardcheck.sim.triage.traits import traits
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job, Outcome, World
 
 # Where a function that takes `out` is asked to put its result: the option "out" of a case.
@@ -37,6 +39,12 @@ class Verdict:
     wholes: Sequence[Expected] = ()
 
 
+def alike(a: Verdict, b: Verdict) -> bool:
+    """Whether both fail, and in one way."""
+    ways = [f and (f.status, f.check, f.detail, f.is_partial) for f in (a.fault, b.fault)]
+    return ways[0] is not None and ways[0] == ways[1]
+
+
 class Checker(ABC):
     """Judges cases of one op, for one subject, in one world and on one device."""
 
@@ -47,9 +55,14 @@ class Checker(ABC):
         if parameters is None:
             raise InputError(f"the subject's function must be callable as {op.signature}")
         self.parameters = parameters
-        self.precision = Precision(subject.accumulate, flushes_subnormals=device == "cuda")
+        self.contract = subject._contract
+        self.precision = Precision(
+            subject.accumulate, device == "cuda", self.contract.propagates_nan
+        )
         observer = op.observer if isinstance(op, GroupOp) else None
-        self._program = partial(run_rank, function, subject.connect, observer)
+        self._program: Callable[[Any, Any], Any] = partial(
+            run_rank, function, subject.connect, observer
+        )
 
     @property
     def takes_out(self) -> bool:
@@ -71,9 +84,60 @@ class Checker(ABC):
             return Verdict(case, Fault("unsupported", "missing", str(error)))
         if case.refusal is not None:
             return Verdict(case, _judge_refusal(case, outcome), outputs=outputs_of(outcome))
-        if fault := diagnose(outcome):
+        if fault := self._diagnose(outcome):
             return Verdict(case, fault, outputs=outputs_of(outcome), expected=self._shown(expected))
         return self._conclude(case, outcome, expected)
+
+    def require_valid(self, case: Case) -> None:
+        self._expect(case)
+
+    def holds(self, case: Case, space: Space) -> bool:
+        """Whether the subject takes a case that was made by changing one that it does take."""
+        return space.holds(case)
+
+    def may_shrink(self, case: Case, smaller: Case, space: Space) -> bool:
+        return self.holds(smaller, space)
+
+    def traits(self, case: Case, space: Space) -> frozenset[str]:
+        return traits(case, space)
+
+    def plainer(self, case: Case, space: Space) -> Iterator[Neighbour]:
+        return plainer(case, space)
+
+    def different(self, case: Case, space: Space) -> Iterator[Neighbour]:
+        return different(case, space)
+
+    def failing_step(self, verdict: Verdict, timeout: float) -> Verdict | None:
+        """The failure of another op that the subject ran on the way, if it can show its steps."""
+        return None
+
+    def script(self, verdict: Verdict) -> str | None:
+        """A program that shows a finding and needs only the subject's framework."""
+        return None
+
+    def as_users_see(self, verdict: Verdict, timeout: float) -> Verdict:
+        """A failure, with what follows from it in a program that goes on to use the result."""
+        return verdict
+
+    def rerun(
+        self,
+        verdict: Verdict,
+        script: str | None,
+        judge: Callable[[Case, float], Verdict],
+        timeout: float,
+    ) -> Verdict | None:
+        """A failing case on fresh processes. None if it does not fail alike."""
+        self.world.refresh()
+        again = judge(verdict.case, timeout)
+        could_not_run = again.fault and again.fault.check == "missing"
+        return again if could_not_run or alike(again, verdict) else None
+
+    def steps_to_shrink(self) -> Sequence[Callable[[Case], Iterator[Case]]]:
+        """Beyond those that any case has."""
+        return ()
+
+    def draws(self, space: Space, seed: int) -> SearchStrategy[Case] | Iterator[Case]:
+        return self.cases(space)
 
     @abstractmethod
     def cases(self, space: Space) -> SearchStrategy[Case]: ...
@@ -93,11 +157,14 @@ class Checker(ABC):
     def _conclude(self, case: Case, outcome: Outcome, expected: Any) -> Verdict:
         """Of a run in which every rank returned."""
 
+    def _diagnose(self, outcome: Outcome) -> Fault | None:
+        return diagnose(outcome)
+
     def _shown(self, expected: Any) -> Mapping[int, Expected]:
         """What can be said of each rank's result when the run did not end."""
         return {}
 
-    def _keywords(self, case: Case, given: Mapping[str, Any]) -> dict[str, Any]:
+    def keywords_of(self, case: Case, given: Mapping[str, Any]) -> dict[str, Any]:
         args = {name: given[name] for name in self.op.keywords}
         keywords = {name: value for name, value in args.items() if self.parameters.takes(name)}
         declared = self.subject.options.get(self.op.name, {})

@@ -15,11 +15,18 @@ app = typer.Typer(
 )
 
 Subject = Annotated[
-    str, Option(metavar="NAME", help="The code to check: builtin, module:attr or file.py:attr.")
+    str,
+    Option(
+        metavar="NAME",
+        help="The code to check: builtin, mpi4py, torch-gloo, torch-dtensor, module:attr or "
+        "file.py:attr.",
+    ),
 ]
-World = Annotated[str | None, Option(metavar="sim|mpi", help="Where ranks run.  [default: both]")]
+World = Annotated[
+    str | None, Option(metavar="sim|mpi", help="Where ranks run.  [default: all that it can]")
+]
 Device = Annotated[str, Option(metavar="auto|cuda|host", help="Where arrays live.")]
-Out = Annotated[Path, Option(metavar="DIR", help="Gets report.html, results.jsonl and cases/.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Gets the report, records, cases and scripts.")]
 Timeout = Annotated[
     float | None,
     Option(metavar="SECONDS", help="When one case counts as a hang, unproven.  [default: 20]"),
@@ -27,6 +34,9 @@ Timeout = Annotated[
 Accumulate = Annotated[
     str | None,
     Option(metavar="DTYPE", help="The subject's accumulator.  [default: the data's dtype]"),
+]
+Known = Annotated[
+    Path | None, Option(metavar="FILE", help="Known failures, which then do not fail the run.")
 ]
 
 
@@ -54,13 +64,14 @@ def run(
     ] = None,
     accumulate: Accumulate = None,
     timeout: Timeout = None,
+    known: Known = None,
     out: Out = Path("out"),
 ) -> int:
     """Check a subject on generated cases, and shrink what fails."""
     from shardcheck.cli.run import Plan, run_checks
     from shardcheck.cli.session import Settings
 
-    settings = Settings(subject, world, device, accumulate, timeout, out)
+    settings = Settings(subject, world, device, accumulate, timeout, out, known)
     return run_checks(ops or [], settings, Plan(ranks, mesh, examples, time, seed, only or []))
 
 
@@ -72,13 +83,14 @@ def replay(
     device: Device = "auto",
     accumulate: Accumulate = None,
     timeout: Timeout = None,
+    known: Known = None,
     out: Out = Path("out"),
 ) -> int:
     """Run saved cases again."""
     from shardcheck.cli.replay import replay_cases
     from shardcheck.cli.session import Settings
 
-    return replay_cases(cases, Settings(subject, world, device, accumulate, timeout, out))
+    return replay_cases(cases, Settings(subject, world, device, accumulate, timeout, out, known))
 
 
 @app.command()

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,26 +16,29 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from shardcheck.cli.session import Session, Settings
 from shardcheck.cli.summary import warn
-from shardcheck.gpu.devices import resolve_device
 from shardcheck.gpu.devices.host_build import cache_folder
+from shardcheck.output.recording import try_known_cases
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.validate import integer, seconds
 from shardcheck.sim.check import Check
 from shardcheck.sim.checkers import checker_for
-from shardcheck.sim.ops import OPS, match_ops
 from shardcheck.sim.ops.base import Space
-from shardcheck.sim.search import Budget
+from shardcheck.sim.search import SHRINK_SECONDS, Budget
 from shardcheck.sim.space import space_for, why_empty
 from shardcheck.sim.subjects.base import Subject
-from shardcheck.sim.verdict import Checker
+from shardcheck.sim.subjects.load import op_of, ops_of
+from shardcheck.sim.triage.failures import Failures
+from shardcheck.sim.triage.schedule import take_turns
+from shardcheck.sim.verdict import Checker, Verdict
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT
 from shardcheck.sim.worlds.choose import most_ranks, open_world
 
 _DEFAULT_EXAMPLES = 100
 # Under load, a shorter deadline gives false hangs.
 _SHORTEST_TIMEOUT = 5.0
+_SHARES_A_FINDING = 3
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -54,33 +58,73 @@ def run_checks(globs: Sequence[str], settings: Settings, plan: Plan) -> int:
     ranks = None if plan.ranks is None else integer(plan.ranks, "--ranks", 1, MAX_RANKS)
     if mesh and ranks and mesh.size > ranks:
         raise InputError(f"--mesh {mesh} needs {mesh.size} ranks, but --ranks is {ranks}")
-    device, asked = resolve_device(settings.device), match_ops(globs)
-    subject = _narrow(settings.load(asked), plan.only)
-    ops = [OPS[name] for name in asked if name in subject.functions]
-    if not ops:
-        raise InputError(f"the subject {subject.name} has no function for {', '.join(asked)}")
-    checks = []
-    for name in settings.worlds:
+    subject = _narrow(settings.load(globs), plan.only)
+    ops, device, planned = ops_of(subject, globs), settings.device_for(subject), []
+    for name in settings.worlds_for(subject):
         most = most_ranks(name, mesh.size if mesh else ranks)
         world = open_world(name, most, supervised=True)
         checkers = [checker_for(op, subject, world, device) for op in ops]
-        checks += [(checker, space_for(checker, most, mesh)) for checker in checkers]
-    checks = _with_cases(checks)
+        planned += [(checker, space_for(checker, most, mesh)) for checker in checkers]
+    planned = _with_cases(planned)
 
     # Hypothesis would otherwise leave its caches in the current folder.
     set_hypothesis_home_dir(cache_folder() / "hypothesis")
-    session = Session(settings, len(checks))
-    for done, (checker, space) in enumerate(checks):
-        now = time.monotonic()
-        if now >= budget.run_until and done:
-            warn(f"--time ran out with {len(checks) - done} of {len(checks)} checks not started")
-            break
-        share = (budget.run_until - now) / (len(checks) - done)
-        mine = dataclasses.replace(budget, draw_until=now + share)
-        session.check(
-            checker, partial(Check.search, space=space, budget=mine, on_case=session.count_case)
+    # One finding must not take the time of many checks.
+    share = _SHARES_A_FINDING * (budget.run_until - time.monotonic()) / len(planned)
+    budget = dataclasses.replace(budget, shrink_seconds=min(SHRINK_SECONDS, max(2, share)))
+    return _Run(Session(settings, len(planned)), budget).see_through(planned)
+
+
+class _Run:
+    def __init__(self, session: Session, budget: Budget) -> None:
+        self._session, self._budget = session, budget
+        # By op and world. Ops that records call alike share their failures.
+        self._checks: dict[tuple[str, str], Check] = {}
+        self._failures: defaultdict[tuple[str, str], Failures] = defaultdict(Failures)
+
+    def see_through(self, planned: Sequence[tuple[Checker, Space]]) -> int:
+        checks = [self._add(checker, space) for checker, space in planned]
+        try:
+            if missed := take_turns(checks, self._budget.run_until, self._turn):
+                warn(f"--time ran out with {missed} of {len(checks)} checks not started")
+        except KeyboardInterrupt:
+            self._conclude(tries_invalid_calls=False)
+            raise
+        self._conclude(tries_invalid_calls=True)
+        return self._session.finish()
+
+    def _add(self, checker: Checker, space: Space) -> Check:
+        world = checker.world.name
+        recorder = self._session.recorder(checker, partial(self._hand_over, checker, space))
+        failures = self._failures[checker.op.label, world]
+        check = self._checks[checker.op.name, world] = Check(
+            checker, recorder, space, self._budget, failures
         )
-    return session.finish()
+        return check
+
+    def _turn(self, check: Check, until: float) -> None:
+        is_first = not self._session.has_started(check)
+        with self._session.turn(check):
+            if is_first:
+                try_known_cases(check, self._session.known)
+            while check.find(until) and time.monotonic() < until:
+                pass
+            if check.is_over:
+                check.conclude()
+
+    def _hand_over(self, met_by: Checker, space: Space, verdict: Verdict) -> None:
+        subject, world, name = met_by.subject, met_by.world, verdict.case.op
+        if (name, world.name) not in self._checks and name in subject.functions:
+            checker = checker_for(op_of(subject, name), subject, world, met_by.device)
+            self._add(checker, space_for(checker, space.ranks, space.mesh))
+        if check := self._checks.get((name, world.name)):
+            check.consider(verdict)
+
+    def _conclude(self, tries_invalid_calls: bool) -> None:
+        for check in self._checks.values():
+            ran = check.tally.cases or check.tally.declined or tries_invalid_calls
+            if check.records or (ran and self._session.has_started(check)):
+                check.conclude(tries_invalid_calls)
 
 
 def _with_cases(checks: list[tuple[Checker, Space]]) -> list[tuple[Checker, Space]]:

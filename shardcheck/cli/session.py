@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,18 +13,18 @@ from rich import progress
 from rich.console import Console
 
 from shardcheck.cli.summary import conclude
-from shardcheck.output.folder import ResultsFolder, replay_command
-from shardcheck.output.recording import record_check
+from shardcheck.gpu.devices import resolve_device
+from shardcheck.output.folder import ResultsFolder
+from shardcheck.output.recording import Recorder, gone
+from shardcheck.schema.known import load_known
 from shardcheck.schema.record import Record
 from shardcheck.schema.validate import seconds
 from shardcheck.sim.check import Check
-from shardcheck.sim.ops import get_op
+from shardcheck.sim.checkers import device_for, require_runs_in
 from shardcheck.sim.subjects.base import Subject
-from shardcheck.sim.subjects.load import load_subject
-from shardcheck.sim.verdict import Checker
-from shardcheck.sim.worlds.choose import WORLDS, require_world
-
-Work = Callable[[Check], None]
+from shardcheck.sim.subjects.load import load_subject, op_of
+from shardcheck.sim.verdict import Checker, Verdict
+from shardcheck.sim.worlds.choose import require_world
 
 
 @dataclass(frozen=True)
@@ -34,29 +35,34 @@ class Settings:
     accumulate: str | None
     timeout: float | None
     out: Path
+    known: Path | None
 
     def __post_init__(self) -> None:
         if self.timeout is not None:
             seconds(self.timeout, "--timeout")
         if self.world is not None:
             require_world(self.world)
+        resolve_device(self.device)
 
-    @property
-    def worlds(self) -> Sequence[str]:
-        return [self.world] if self.world else WORLDS
+    def worlds_for(self, subject: Subject) -> Sequence[str]:
+        return [require_runs_in(subject, self.world)] if self.world else subject._contract.worlds
 
-    def load(self, ops: Sequence[str]) -> Subject:
-        subject = load_subject(self.subject, ops)
+    def device_for(self, subject: Subject) -> str:
+        return device_for(subject, self.device)
+
+    def load(self, globs: Sequence[str]) -> Subject:
+        subject = load_subject(self.subject, globs)
         for name in subject.functions:
-            get_op(name)
+            op_of(subject, name)
         return dataclasses.replace(subject, accumulate=self.accumulate or subject.accumulate)
 
 
 class Session:
-    """Runs checks one after another, and ends with the report."""
+    """Gives checks their turns, and ends with the report."""
 
     def __init__(self, settings: Settings, checks: int, live: bool = True) -> None:
         self._settings = settings
+        self.known = load_known(settings.known) if settings.known else []
         self.folder = ResultsFolder(settings.out)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -73,27 +79,43 @@ class Session:
         )
         self._task = self._bar.add_task("", total=checks, cases=0)
         self._cases = 0
+        self._started: dict[Check, None] = {}
 
-    def count_case(self) -> None:
-        self._cases += 1
-        self._bar.update(self._task, cases=self._cases)
-
-    def check(self, checker: Checker, work: Work) -> Record:
-        settings, world = self._settings, checker.world.name
+    def recorder(
+        self, checker: Checker, on_step: Callable[[Verdict], None] = lambda verdict: None
+    ) -> Recorder:
+        settings = self._settings
         flags = ["--accumulate", settings.accumulate] if settings.accumulate else []
         flags += ["--timeout", str(settings.timeout)] if settings.timeout else []
-        replayer = replay_command(settings.subject, world, checker.device, *flags)
-        self._bar.update(self._task, description=f"{checker.op.name} in {world}")
-        if not self._bar.disable:
-            self._bar.start()
+        hooks = {"announce": self._announce, "on_case": self._count_case, "on_step": on_step}
+        return Recorder.by_spec(
+            checker, self.folder, settings.subject, *flags, known=self.known, **hooks
+        )
+
+    def has_started(self, check: Check) -> bool:
+        return check in self._started
+
+    @contextmanager
+    def turn(self, check: Check) -> Iterator[None]:
+        label = f"{check.checker.op.label} in {check.checker.world.name}"
+        self._bar.update(self._task, description=label, completed=len(self._started))
+        self._started[check] = None
         try:
-            return record_check(checker, work, self.folder, replayer, self._announce)
+            yield
         finally:
             self._hide_bar()
-            self._bar.advance(self._task)
 
     def finish(self) -> int:
+        for text in gone(self.known, list(self._started)):
+            print(f"{'GONE':<11} {' '.join(text.split())}")
+        self.folder.write_new_findings(self._settings.known)
         return conclude(self.folder.records, self.folder.write_report())
+
+    def _count_case(self) -> None:
+        self._cases += 1
+        self._bar.update(self._task, cases=self._cases)
+        if not self._bar.disable and not self._bar.live.is_started:
+            self._bar.start()
 
     def _announce(self, record: Record) -> None:
         self._hide_bar()

@@ -17,11 +17,12 @@ def conclude(records: Sequence[Record], report: Path) -> int:
     tally = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
     checks = [record.cases for record in records if record.kind == "check"]
     cases = f"; {sum(checks):,} case{'s' * (sum(checks) != 1)}" if checks else ""
-    print(f"{tally or 'no records'}{cases}")
+    known = sum(record.known is not None for record in records)
+    print(f"{tally or 'no records'}{f' ({known} known)' * bool(known)}{cases}")
     print(f"report: {report.absolute()}", flush=True)
-    if any(record.is_finding for record in records):
+    if any(record.is_new_finding for record in records):
         return 1
-    if not counts["pass"]:
+    if not counts["pass"] and not known:
         warn("nothing was checked")
         return 2
     return 0

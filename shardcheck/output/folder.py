@@ -8,11 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardcheck.schema.case import Case
+from shardcheck.schema.known import as_entries
 from shardcheck.schema.record import Record
-from shardcheck.schema.results import append_record, save_case, start_results
+from shardcheck.schema.results import (
+    append_record,
+    rewrite_records,
+    save_case,
+    start_results,
+    write_whole,
+)
 
 # From the path of a saved case to the one command that replays it.
 Replayer = Callable[[Path], str]
+
+NEW_FINDINGS = "new-findings.toml"
 
 
 class ResultsFolder:
@@ -23,24 +32,52 @@ class ResultsFolder:
         self.shown, self.path = path, path.absolute()
         self.keeps_records = keeps_records
         self.records: list[Record] = []
+        self._new: list[tuple[Record, Case]] = []
+        self._is_amended = False
         if keeps_records:
             start_results(self.path)
 
-    def add(self, record: Record, case: Case | None, replayer: Replayer) -> Record:
+    def add(
+        self, record: Record, case: Case | None, replayer: Replayer, script: str | None = None
+    ) -> Record:
         if case is not None:
             record = self.with_case(record, save_case(self.path, case), replayer)
+            self._new += [(record, case)] * record.is_new_finding
+        if script and record.case:
+            # One case may fail in both worlds, and each has its own script.
+            relative = f"repro/{Path(record.case).stem}-{record.world}.py"
+            write_whole(self.path / relative, script)
+            record = dataclasses.replace(record, repro=relative)
         if self.keeps_records:
             append_record(self.path, record)
             self.records.append(record)
         return record
 
+    def amend(self, old: Record, new: Record) -> None:
+        """The file follows when the report is written."""
+        self.records = [new if record is old else record for record in self.records]
+        self._new = [(new if record is old else record, case) for record, case in self._new]
+        self._is_amended = True
+
     def with_case(self, record: Record, relative: str, replayer: Replayer) -> Record:
         base = self.shown if self.shown.absolute() == self.path else self.path
         return dataclasses.replace(record, case=relative, replay=replayer(base / relative))
 
+    def write_new_findings(self, known: Path | None) -> None:
+        """As entries for a file of known failures. The user's own file is never written."""
+        path = self.path / NEW_FINDINGS
+        if known and path.exists() and path.samefile(known):
+            return
+        if self._new:
+            write_whole(path, as_entries(self._new))
+        elif self.keeps_records:
+            path.unlink(missing_ok=True)
+
     def write_report(self) -> Path:
         from shardcheck.reports import write_report
 
+        if self._is_amended:
+            rewrite_records(self.path, self.records)
         return write_report([(self.path, self.records)], self.path)
 
 

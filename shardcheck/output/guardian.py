@@ -82,12 +82,13 @@ def _record_crash(note: dict[str, Any]) -> None:
     from shardcheck.schema.results import append_record, read_records
     from shardcheck.sim.diagnosis import Fault
     from shardcheck.sim.evidence import evidence_of
+    from shardcheck.sim.ops import OPS
     from shardcheck.sim.verdict import Verdict
 
     folder, record = Path(note["folder"]), Record.from_dict(note["record"])
     case = load_case(Path(note["running"]).replace(folder / str(record.case)))
     verdict = Verdict(case, Fault("crash", "crash", CRASH_MESSAGE))
-    record = dataclasses.replace(record, evidence=evidence_of(verdict))
+    record = dataclasses.replace(record, evidence=evidence_of(verdict, OPS.get(case.op)))
     append_record(folder, record)
     with suppress(OSError):
         print(record.describe(), file=sys.stderr, flush=True)

@@ -83,9 +83,24 @@ class Record:
     replay: str | None = None
     evidence: Evidence | None = None
     seed: int | None = None
+    # The subject's framework, such as "torch 2.13.0".
+    version: str | None = None
+    # Of a finding: the check that failed, the traits that set it off, a name for all findings that
+    # look like it, the nearest passing case, and how many cases of its op had run.
+    check: str | None = None
+    needs: tuple[str, ...] = ()
+    group: str | None = None
+    nearest: str | None = None
+    found_after: int | None = None
+    # Whether it recurred on fresh processes; None if that was not tried.
+    confirmed: bool | None = None
+    # The reason that the user's file of known failures gives for it.
+    known: str | None = None
     # Cases that the subject declined, and invalid calls that it rightly refused.
     declined: int = 0
     invalid_calls: int = 0
+    # By reason, the drawn cases that say nothing about the op. Declined ones are among them.
+    set_aside: Mapping[str, int] = field(default_factory=dict)
     # Error divided by bound: the largest, and the cases in each twentieth from 0 to 1.
     worst_ratio: float | None = None
     ratios: tuple[int, ...] = ()
@@ -112,6 +127,10 @@ class Record:
         return self.status in FINDINGS
 
     @property
+    def is_new_finding(self) -> bool:
+        return self.is_finding and self.known is None
+
+    @property
     def bandwidth_share(self) -> float | None:
         if not (self.bytes_moved and self.memory_bandwidth and self.seconds):
             return None
@@ -122,7 +141,7 @@ class Record:
 
     def verdict_line(self) -> str:
         where = f"[{self.subject}, {self.world}, {self.device}]"
-        line = f"{self.status.upper():<11} {self.op:<22} {where}"
+        line = f"{'KNOWN ' * bool(self.known) + self.status.upper():<11} {self.op:<22} {where}"
         if self.workload:
             line = f"{self.status.upper():<11} {self.op} [{self.subject}, {self.device}] "
             line += f"{self.workload}: {1e3 * self.seconds:.4g} ms, spread {self.spread or 0:.0%}"
@@ -130,6 +149,8 @@ class Record:
                 line += f", {100 * share:.3g}% of memory bandwidth"
         elif self.cases:
             line += f" {self.cases} case{'s' * (self.cases != 1)} in {self.seconds:.1f} s"
+        elif self.found_after:
+            line += f" after {self.found_after} case{'s' * (self.found_after != 1)}"
         if self.declined:
             line += f", {self.declined} declined"
         if self.status == "pass" and self.worst_ratio:
@@ -138,15 +159,27 @@ class Record:
             line += ": " + " ".join(self.message.split())
         return _printable(line)
 
+    def remarks(self) -> list[str]:
+        once = "it did not recur on fresh processes: look for a race, or state kept between calls"
+        said = [
+            self.known and f"known: {self.known}",
+            self.nearest,
+            self.confirmed is False and once,
+        ]
+        return [text for text in said if text]
+
     def describe(self) -> str:
-        details = self.evidence.describe() if self.evidence else []
+        details = self.evidence.describe() if self.evidence and not self.known else []
+        details += self.remarks()
         if self.replay:
             details.append(f"replay: {self.replay}")
+        if self.repro:
+            details.append(f"script: {self.repro}, in the results folder")
         return "\n".join([self.verdict_line(), *(f"    {_printable(line)}" for line in details)])
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        extra = fields.pop("extra")
+        extra, fields["needs"] = fields.pop("extra"), list(self.needs)
         return {"format": self.format, "kind": self.kind, **fields, **extra}
 
     def to_json(self) -> str:
@@ -193,11 +226,12 @@ def _number(value: Any, name: str, low: float = 0) -> float:
     return float(value)
 
 
+def _counts(value: Any, name: str) -> dict[str, int]:
+    return {label: _count(n, name) for label, n in of_type(value, dict, name).items()}
+
+
 def _drawn(value: Any, name: str) -> dict[str, dict[str, int]]:
-    return {
-        group: {label: _count(n, name) for label, n in of_type(counts, dict, name).items()}
-        for group, counts in of_type(value, dict, name).items()
-    }
+    return {group: _counts(counts, name) for group, counts in of_type(value, dict, name).items()}
 
 
 def _series(value: Any, name: str) -> dict[str, list[float]]:
@@ -239,6 +273,11 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys(("workload", "hardware"), _text),
     **dict.fromkeys(("ranks", "bytes", "bytes_moved"), _count),
     **dict.fromkeys(("spread", "memory_bandwidth"), _number),
+    **dict.fromkeys(("version", "check", "group", "nearest", "known"), _text),
+    "needs": lambda value, name: tuple(_text(item, name) for item in of_type(value, list, name)),
+    "found_after": _count,
+    "confirmed": lambda value, name: of_type(value, bool, name),
+    "set_aside": _counts,
     "seed": integer,
     "ratios": lambda value, name: integers(value, name, 0, 2**53),
     "drawn": _drawn,

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from shardcheck.schema.case import Case
@@ -50,9 +51,14 @@ def append_record(folder: Path, record: Record) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
+def rewrite_records(folder: Path, records: Iterable[Record]) -> None:
+    write_whole(folder / RESULTS, "".join(f"{record.to_json()}\n" for record in records))
+
+
 def case_path(op: str, text: str) -> str:
     """Where a case is kept, relative to its results folder. Equal cases share a name."""
-    return f"cases/{op}-{hashlib.sha256(text.encode()).hexdigest()[:10]}.json"
+    name = re.sub(r"[^\w.]", "_", op.rpartition(":")[2])[:80]
+    return f"cases/{name}-{hashlib.sha256(text.encode()).hexdigest()[:10]}.json"
 
 
 def save_case(folder: Path, case: Case) -> str:

@@ -1,7 +1,7 @@
 """The table of ops."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from shardcheck.reference.tensors import BINARY, UNARY
@@ -27,20 +27,20 @@ _ALL = (*_COLLECTIVES, *_ON_TENSORS, *_OF_TRAINING, *_OF_EXPERTS)
 OPS: dict[str, Op] = {op.name: op for op in _ALL}
 
 
-def get_op(name: str) -> Op:
-    if not isinstance(name, str) or name not in OPS:
-        close = difflib.get_close_matches(str(name), OPS, n=1)
+def get_op(name: str, table: Mapping[str, Op] = OPS) -> Op:
+    if not isinstance(name, str) or name not in table:
+        close = difflib.get_close_matches(str(name), [op.label for op in table.values()], n=1)
         hint = f"did you mean {close[0]}?" if close else "`shardcheck list` shows the ops"
         if str(name) in UNARY | BINARY:
             hint = f"it is the op elementwise, with function={name}"
         raise InputError(f"unknown op {str(name)[:60]!r}; {hint}")
-    return OPS[name]
+    return table[name]
 
 
-def match_ops(globs: Sequence[str]) -> list[str]:
+def match_ops(globs: Sequence[str], table: Mapping[str, Op] = OPS) -> list[str]:
     """The ops that match any glob, or all if there is none. Each glob must match something."""
     matched: dict[str, None] = {}
     for glob in globs or ["*"]:
-        names = [name for name in OPS if fnmatchcase(name, glob)] or [get_op(glob).name]
-        matched.update(dict.fromkeys(names))
+        fits = [n for n, op in table.items() if fnmatchcase(n, glob) or fnmatchcase(op.label, glob)]
+        matched.update(dict.fromkeys(fits or [get_op(glob, table).name]))
     return list(matched)

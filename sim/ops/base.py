@@ -49,6 +49,7 @@ class Space:
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # False for a subject that is handed a ready communicator, and so has one mesh of all its ranks.
     forms_groups: bool = True
+    favours_small_meshes: bool = False
 
     def reductions(self, dtype: str) -> list[str]:
         allowed = self.arguments.get("reduce", REDUCTIONS)
@@ -59,6 +60,11 @@ class Space:
         given = [*case.args.items(), *(("split", layout.split) for layout in case.layouts)]
         narrowed = all(value in self.arguments.get(name, [value]) for name, value in given)
         return narrowed and self.mesh in (None, case.mesh)
+
+    def draw_most_ranks(self, draw: st.DrawFn) -> int:
+        if not self.favours_small_meshes:
+            return self.ranks
+        return min(self.ranks, pick(draw, (*(2,) * 10, 3, 3, 4, 4, 4, self.ranks)))
 
     def draw_root(self, draw: st.DrawFn, size: int) -> int:
         return int(pick(draw, [r for r in self.arguments.get("root", range(size)) if r < size]))
@@ -101,6 +107,13 @@ class Op:
     arguments: tuple[str, ...]
     # The arguments that a function may leave out, and the values that they then keep.
     defaults: Mapping[str, Any]
+    # A case's call in words, if not its name and arguments.
+    spell: Callable[[Case], str] | None = None
+
+    @property
+    def label(self) -> str:
+        """Its name in records. A case's has a prefix where two families may share a name."""
+        return self.name.rpartition(":")[2]
 
     @property
     def keywords(self) -> tuple[str, ...]:

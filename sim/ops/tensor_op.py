@@ -60,11 +60,11 @@ class TensorOp(Op):
     arguments: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # From a shape for the first operand, which it may change, to a whole call.
-    draw: Callable[[Drawing, Shape], Call]
+    draw: Callable[[Drawing, Shape], Call] = lambda drawing, shape: Call([shape], {})
     min_ndim: int = 0
     takes: Callable[[str, Space], bool] = lambda dtype, space: dtype in DTYPES
     # On whole tensors: the output, or a list of them.
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] = lambda x: x
     # The same on estimates, after an Arithmetic. None if the op only moves values.
     bound: Callable[..., Any] | None = None
     # The elements of the largest array that the reference makes, from the operands' shapes.

@@ -12,7 +12,8 @@ from shardcheck.sim.strategies.meshes import draw_group_axes, draw_mesh
 @st.composite
 def cases(draw: st.DrawFn, op: GroupOp, space: Space) -> Case:
     smallest = min(space.arguments.get("root", [0])) + 1
-    mesh = space.mesh or draw_mesh(draw, 1 if op.is_local else space.ranks, smallest)
+    most = max(smallest, space.draw_most_ranks(draw))
+    mesh = space.mesh or draw_mesh(draw, 1 if op.is_local else most, smallest)
     axes = draw_group_axes(draw, mesh, smallest)
     members = groups(mesh, axes)
     drawn = op.strategy(draw, space, len(members[0]), mesh.size)

@@ -25,7 +25,7 @@ _WORKING_COPIES = 32
 
 @st.composite
 def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
-    mesh = space.mesh or draw_tensor_mesh(draw, space.ranks)
+    mesh = space.mesh or draw_tensor_mesh(draw, space.draw_most_ranks(draw))
     mesh = mesh if space.mesh or space.forms_groups else without_gaps(mesh)
     drawing = Drawing(partial(pick, draw), space, mesh, pick(draw, op.dtypes_in(space)))
     axes = space.arguments.get("axis", [None])

@@ -6,13 +6,35 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardcheck.schema.dtypes import DTYPES, dtype_name, is_inexact
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.mesh import Mesh
 
+if TYPE_CHECKING:
+    from shardcheck.sim.ops.base import Op
+    from shardcheck.sim.verdict import Checker
+    from shardcheck.sim.worlds.base import World
+
 Connect = Callable[[Any, Mesh, tuple[int, ...]], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a framework's subject promises, where that differs from what a user's function must."""
+
+    worlds: tuple[str, ...] = ("sim", "mpi")
+    # Whether it takes NumPy arrays alone, whatever the machine has.
+    is_host_only: bool = False
+    # The collectives that may overwrite their input.
+    overwrites: tuple[str, ...] = ()
+    propagates_nan: bool = True
+    # Where each rank adds much to a case's time, large meshes are rare and shrinking is thrifty.
+    is_slow: bool = False
+    # Whether a failure counts only if it recurs on fresh processes.
+    must_recur: bool = False
+    version: Callable[[], str | None] = lambda: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +55,11 @@ class Subject:
     # For a subject that forms its own groups. Every rank of the world enters
     # connect(comm, mesh, axes), and what it yields takes the place of `comm`.
     connect: Connect | None = None
+    _contract: Contract = field(default=Contract(), repr=False)
+    # The ops that it declares itself.
+    _ops: Mapping[str, Op] = field(default_factory=dict, repr=False)
+    # For a subject with a checker of its own, which may run it in another world than the one given.
+    _checker: Callable[[Op, Subject, World, str], Checker] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.functions, Mapping):

@@ -99,3 +99,7 @@ BUILTIN = _Builtin(
     refuses_invalid=True,
     connect=_connect,
 )
+
+
+def subject() -> Subject:
+    return BUILTIN

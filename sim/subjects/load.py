@@ -9,13 +9,34 @@ from pathlib import Path
 from typing import Any
 
 from shardcheck.schema.errors import InputError
+from shardcheck.sim.ops import OPS, get_op, match_ops
+from shardcheck.sim.ops.base import Op
 from shardcheck.sim.subjects.base import Subject
-from shardcheck.sim.subjects.builtin import BUILTIN
 
-NAMED_SUBJECTS = {"builtin": BUILTIN}
+# The module whose `subject()` makes each. A framework is imported only when it is asked for.
+NAMED_SUBJECTS = {
+    "builtin": "shardcheck.sim.subjects.builtin",
+    "mpi4py": "shardcheck.sim.subjects.mpi_library",
+    "torch-gloo": "shardcheck.sim.pytorch.gloo_subject",
+    "torch-dtensor": "shardcheck.sim.pytorch.dtensor_subject",
+}
 
 
-def as_subject(thing: Any, name: str, ops: Sequence[str]) -> Subject:
+def op_of(subject: Subject, name: str) -> Op:
+    return subject._ops.get(name) or get_op(name)
+
+
+def ops_of(subject: Subject, globs: Sequence[str]) -> list[Op]:
+    """The subject's ops that match any glob, or all if there is none."""
+    own = subject._ops
+    table = OPS | dict(own) if subject.functions.keys() - own.keys() else own
+    asked = match_ops(globs, table)
+    if not (ops := [table[name] for name in asked if name in subject.functions]):
+        raise InputError(f"the subject {subject.name} has no function for {', '.join(asked)}")
+    return ops
+
+
+def as_subject(thing: Any, name: str, globs: Sequence[str]) -> Subject:
     """A Subject, a table or a function. A function stands for the one op being checked."""
     if isinstance(thing, Subject):
         return thing
@@ -24,6 +45,7 @@ def as_subject(thing: Any, name: str, ops: Sequence[str]) -> Subject:
     if not callable(thing):
         kind = type(thing).__name__
         raise InputError(f"the subject {name} is of type {kind}, not a function, dict or Subject")
+    ops = match_ops(globs)
     if len(ops) > 1 and getattr(thing, "__name__", None) in ops:
         ops = [thing.__name__]
     if len(ops) != 1:
@@ -33,9 +55,10 @@ def as_subject(thing: Any, name: str, ops: Sequence[str]) -> Subject:
     return Subject(name, {ops[0]: thing})
 
 
-def load_subject(spec: str, ops: Sequence[str]) -> Subject:
+def load_subject(spec: str, globs: Sequence[str]) -> Subject:
     if spec in NAMED_SUBJECTS:
-        return NAMED_SUBJECTS[spec]
+        named: Subject = importlib.import_module(NAMED_SUBJECTS[spec]).subject()
+        return named
     where, _, attribute = spec.rpartition(":")
     if not where or not attribute:
         raise InputError(
@@ -47,7 +70,7 @@ def load_subject(spec: str, ops: Sequence[str]) -> Subject:
     except (Exception, SystemExit) as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot import the subject {spec}: {reason}") from None
-    return as_subject(thing, spec, ops)
+    return as_subject(thing, spec, globs)
 
 
 def _import(where: str) -> Any:

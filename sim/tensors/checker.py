@@ -10,12 +10,13 @@ import numpy as np
 from hypothesis.strategies import SearchStrategy
 
 from shardcheck.schema.case import Case, StridedArray
-from shardcheck.schema.dtypes import DTYPES
+from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.layout import Block, Layout
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.placements import Shard
 from shardcheck.sim.compare import kind_of
 from shardcheck.sim.diagnosis import Fault
+from shardcheck.sim.expectation import Expected
 from shardcheck.sim.on_rank import RankTask
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.ops.tensor_op import TensorOp
@@ -54,7 +55,7 @@ class TensorChecker(Checker):
         inputs: dict[int, Any] = dict(zip(case.mesh.ranks, case.inputs, strict=True))
         first: StridedArray = inputs[case.mesh.ranks[0]][0]
         absent = [no_block(layout, first.dtype) for layout in case.layouts]
-        keywords, tasks = self._keywords(case, expected.keywords), {}
+        keywords, tasks = self.keywords_of(case, expected.keywords), {}
         for rank in everyone.ranks:
             blocks = list(map(Block, inputs.get(rank, absent), case.layouts))
             # A rank may change its own lists, as it could in a process of its own.
@@ -72,35 +73,48 @@ class TensorChecker(Checker):
         except _Wrong as wrong:
             claims, fault = [], wrong.fault
         for i, (layout, blocks) in enumerate(claims):
-            fault, ratio = judge_claim(self._name(i), layout, blocks, expected.outputs[i])
+            name, blocks = self._name(i, expected), self._as_claimed(layout, blocks)
+            fault, ratio = self._judge_claim(name, layout, blocks, expected.outputs[i])
             ratios += [] if ratio is None else [ratio]
             if fault:
                 break
         fault = fault or next(side_effects(outcome), None)
         return Verdict(case, fault, max(ratios, default=None), outputs, wholes=expected.outputs)
 
-    def _name(self, i: int) -> str:
-        return f"output {i}" if self.op.returns_list else "the output"
+    def _as_claimed(self, layout: Layout, blocks: Mapping[int, HostArray]) -> dict[int, Any]:
+        return dict(blocks)
+
+    def _judge_claim(
+        self, name: str, layout: Layout, blocks: Mapping[int, HostArray], expected: Expected
+    ) -> tuple[Fault | None, float | None]:
+        return judge_claim(name, layout, blocks, expected)
+
+    def _is_list(self, expected: Expectation, output: Any) -> bool:
+        return self.op.returns_list
+
+    def _name(self, i: int, expected: Expectation) -> str:
+        return f"output {i}" if self._is_list(expected, None) else "the output"
 
     def _claims(
         self, outputs: Mapping[int, Any], expected: Expectation
     ) -> list[tuple[Layout, dict[int, Any]]]:
         """Each output's layout and blocks. A rank that holds no block may return None."""
-        count, listed = len(expected.outputs), self.op.returns_list
-        answers = {}
+        count, answers = len(expected.outputs), {}
         for rank, output in sorted(outputs.items()):
+            listed = self._is_list(expected, output)
             if listed and output is not None and kind_of(output) != f"a list of {count}":
                 text = f"rank {rank}: returned {kind_of(output)}, expected a list of {count}"
                 raise _Wrong("type", text, rank)
             answers[rank] = [None] * count if output is None else output if listed else [output]
         claims = [
-            _claim(self._name(i), {rank: answer[i] for rank, answer in answers.items()})
+            _claim(self._name(i, expected), {rank: answer[i] for rank, answer in answers.items()})
             for i in range(count)
         ]
         for i, ((layout, _), wanted) in enumerate(zip(claims, expected.demands, strict=False)):
             if wanted not in (layout, layout.mesh):
                 asked = wanted.describe() if isinstance(wanted, Mesh) else repr(wanted)
-                raise _Wrong("layout", f"{self._name(i)} has {layout!r}, but {asked} was asked for")
+                name = self._name(i, expected)
+                raise _Wrong("layout", f"{name} has {layout!r}, but {asked} was asked for")
         return claims
 
 

@@ -11,6 +11,7 @@ from shardcheck.reference.layouts import terms_shape
 from shardcheck.schema.case import Case, StridedArray
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.layout import Layout
+from shardcheck.schema.layout_json import layout_from_json, layout_to_json
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.placements import Replicate, Shard
 from shardcheck.sim.bounds import Precision
@@ -140,38 +141,54 @@ def _fits(block: StridedArray, room: StridedArray) -> bool:
 
 
 def _refit(terms: HostArray, old: Layout, new: Layout, from_end: bool) -> HostArray:
-    """As much of the terms as the new layout holds."""
+    """As much of the terms as the new layout holds. Where it holds more, they repeat."""
     pending, shape = len(old.partial), terms_shape(new)
     if new.ndim != old.ndim:
         return terms.reshape(shape)
     flat = terms.reshape((math.prod(terms.shape[:pending]), *old.shape))
     sides = (math.prod(shape[: len(new.partial)]), *new.shape)
-    kept = [
-        slice(n - m, None) if from_end else slice(m) for n, m in zip(flat.shape, sides, strict=True)
-    ]
-    return flat[tuple(kept)].reshape(shape)
+    for axis, (n, m) in enumerate(zip(flat.shape, sides, strict=True)):
+        flat = flat.take(np.arange(n - m, n) if from_end else np.arange(m), axis, mode="wrap")
+    return flat.reshape(shape)
+
+
+def all_layouts(case: Case) -> list[Layout]:
+    """The operands', and after them the target of a resharding, which must change with them."""
+    if case.op != "reshard" or not case.layouts or case.refusal:
+        return list(case.layouts)
+    return [*case.layouts, layout_from_json(case.args["target"], case.mesh, case.layouts[0].shape)]
+
+
+def relaid(case: Case, layouts: Sequence[Layout], from_end: bool = False) -> Case:
+    """The case with other layouts in place of `all_layouts`."""
+    operands, targets = layouts[: len(case.layouts)], layouts[len(case.layouts) :]
+    moved = all(x.mesh != old.mesh for x, old in zip(operands, case.layouts, strict=True))
+    mesh, args = operands[0].mesh if moved else case.mesh, dict(case.args)
+    for target in targets:
+        args["target"] = layout_to_json(target, mesh, with_shape=False)
+    olds = zip(_terms(case), case.layouts, operands, strict=True)
+    fitted = [_refit(values, old, new, from_end) for values, old, new in olds]
+    return _rebuilt(case, operands, fitted, mesh=mesh, args=args)
 
 
 def _relaid(
     edit: Callable[[Sequence[Layout]], Iterator[list[Layout]]],
 ) -> Callable[[Case], Iterator[Case]]:
     def step(case: Case) -> Iterator[Case]:
-        if edit is smaller_meshes and any(x.mesh != case.mesh for x in case.layouts):
-            return
-        terms = _terms(case)
-        for layouts in edit(case.layouts):
-            mesh = layouts[0].mesh if edit is smaller_meshes else case.mesh
-            for from_end in (False, True):
-                olds = zip(terms, case.layouts, layouts, strict=True)
-                fitted = [_refit(values, old, new, from_end) for values, old, new in olds]
-                yield _rebuilt(case, layouts, fitted, mesh=mesh)
+        layouts = all_layouts(case)
+        if edit is smaller_meshes and any(x.mesh != case.mesh for x in layouts):
+            layouts = list(case.layouts)
+            if any(x.mesh != case.mesh for x in layouts):
+                return
+        for edited in edit(layouts):
+            yield from (relaid(case, edited, from_end) for from_end in (False, True))
 
     return step
 
 
 def _fewer_steps(case: Case) -> Iterator[Case]:
     """For a chain: without its last steps, without any one, or from the result of its first."""
-    steps, terms = case.args.get("steps", []), _terms(case)
+    steps, terms = case.args["steps"] if case.op == CHAIN.name else [], _terms(case)
 
     def with_steps(kept: list[Any], layouts: Sequence[Layout], terms: list[HostArray]) -> Case:
         used = sorted({0, *(i for step in kept for i in step["operands"] if i is not None)})

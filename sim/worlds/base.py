@@ -21,6 +21,7 @@ _HARNESS = str(Path(__file__).parent.parent)
 _LIBRARY = Path(_HARNESS).with_name("gpu")
 _DEVICES = str(_LIBRARY / "devices")
 _FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
+_TORCH_TABLE = "/torch/testing/_internal/"
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
 
@@ -49,15 +50,18 @@ class Failure:
     type_name: str
     text: str
     frames: tuple[str, ...] = ()
+    # Whether it was raised by a line of the user's, and not inside a library.
+    is_users_own: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        own = bool(frames) and _is_users_own(frames[0][0].f_code.co_filename)
         try:
             text = str(error)[:_MOST_CHARACTERS]
         except Exception:
             text = "(its message cannot be printed)"
-        details = type(error).__name__, text, _subject_frames(frames)
+        details = type(error).__name__, text, _subject_frames(frames), own
         if isinstance(error, Unsupported):
             return cls("unsupported", *details)
         if isinstance(error, TypeError) and "to mpi4py.MPI.Request" in text:
@@ -143,6 +147,9 @@ class World(ABC):
     def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
         """Raises Unsupported if this machine cannot run the job."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Has the next job run on new processes, where this world can start any."""
+
 
 class Abandoned(BaseException):
     """Unwinds a rank whose run is over. `except Exception` does not stop it."""
@@ -172,7 +179,8 @@ def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         if _is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
             # What shardcheck's own library does inside a call would only bury the caller's line.
             found = [entry for entry in found if _is_users_own(entry[0])]
-        if not code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES)):
+        is_ours = code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES))
+        if not is_ours and _TORCH_TABLE not in code.co_filename:
             found.append((code.co_filename, number, code.co_name))
     return tuple(f"{short_path(file)}:{n} in {name}" for file, n, name in found[:_MOST_FRAMES])
 
@@ -184,6 +192,8 @@ def _is_users_own(file: str) -> bool:
 
 
 def short_path(path: str) -> str:
+    if "-packages/" in path:
+        return path.rpartition("-packages/")[2]
     for base in (Path.cwd(), Path(_HARNESS).parent.parent):
         if Path(path).is_relative_to(base) and base != base.parent:
             return str(Path(path).relative_to(base))

@@ -53,11 +53,15 @@ class SocketLink:
         os._exit(1)
 
 
+def die_with_parent() -> None:
+    """For a subject that loops without ever letting the listening thread run."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def main(kind: str, port: str, slot_descriptor: str = "") -> None:
     token, number = os.environ.pop(TOKEN_VARIABLE), 0
-    if sys.platform == "linux":
-        # For a subject that loops without ever letting the listening thread run.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if kind == "mpi":
         from mpi4py import MPI
 

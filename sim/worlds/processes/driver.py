@@ -53,6 +53,9 @@ class Pool(ABC):
     def give_up(self) -> None:
         """The workers are stuck, or in no known state."""
 
+    def close(self) -> None:  # noqa: B027
+        """Ends the workers, if `prepare` can start others."""
+
 
 class _Run:
     """One job on its way through a pool."""
@@ -154,6 +157,9 @@ class RemoteWorld(World):
         except BaseException:
             self._pool.give_up()
             raise
+
+    def refresh(self) -> None:
+        self._pool.close()
 
     @abstractmethod
     def _share(self, job: Job) -> dict[int, Any]:

@@ -17,15 +17,15 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from shardcheck.schema.errors import Unsupported
-from shardcheck.sim.worlds.base import Crash, short_path
+from shardcheck.sim.worlds.base import Crash
 from shardcheck.sim.worlds.processes import child, launcher
 from shardcheck.sim.worlds.processes.driver import Died, Pool
+from shardcheck.sim.worlds.processes.last_words import LAST_WORDS, cause_of_death
+from shardcheck.sim.worlds.processes.memory import LOOK_SECONDS, glutton, memory_limit
 from shardcheck.sim.worlds.processes.output import OutputPump
 
 MAX_LAUNCHED_RANKS = 64
 _START_SECONDS = 120.0
-_MOST_CHARACTERS = 3000
-_HARNESS_FRAMES = re.compile(r'File "[^"]*/sim/(?:on_rank|worlds/base).py"|Extension modules')
 
 
 class LocalPool(Pool):
@@ -37,6 +37,7 @@ class LocalPool(Pool):
     def expect(self, size: int, echo: bool) -> None:
         """The next start makes `size` workers; a restart, only as many as its job needs."""
         self._least, self._echo = size, echo
+        memory_limit()
 
     def prepare(self, size: int) -> None:
         if self._start_failure:
@@ -67,7 +68,9 @@ class LocalPool(Pool):
     def receive(self, timeout: float) -> list[tuple[int, Any]]:
         assert self._crew
         lines = self._crew.lines
-        ready, messages, dead = wait(list(lines.values()), timeout), [], []
+        ready, messages, dead = wait(list(lines.values()), min(timeout, LOOK_SECONDS)), [], []
+        if not ready and (crash := self._crew.out_of_memory()):
+            raise Died(crash)
         for worker, line in lines.items():
             try:
                 if line in ready:
@@ -94,7 +97,7 @@ class _Crew:
     def __init__(self, kind: str, size: int, echo: bool) -> None:
         self.kind, self.size = kind, size
         self.lines: dict[int, Connection] = {}
-        self._pids: list[int] = []
+        self._pids: dict[int, int] = {}
         self._files: list[str] = []
         self._ended = False
         prefix = [*launcher.find_launcher(), "-n", str(size)] if kind == "mpi" else []
@@ -145,9 +148,8 @@ class _Crew:
                             "name the right one in SHARDCHECK_MPIRUN"
                         )
         try:
-            for connection in self.lines.values():
-                pid, files = connection.recv()
-                self._pids.append(pid)
+            for worker, connection in self.lines.items():
+                self._pids[worker], files = connection.recv()
                 self._files += files
         except (EOFError, OSError):
             raise self._failed_start() from None
@@ -175,26 +177,17 @@ class _Crew:
             self._process.wait(3)
         status = self._process.returncode
         self.end()
-        last_words = re.compile(r"Fatal Python error: (.*)|(?i:MPI_Abort)")
-        speakers = [w for w in range(self.size) if last_words.search(self.output.tail(w))]
-        worker = (speakers or first_dead)[0]
-        output = self.output.tail(worker)
-        if fatal := last_words.search(output):
-            cause = fatal[1] or "MPI_Abort"
-            output = _HARNESS_FRAMES.split(output[fatal.start() :])[0].replace("\n\n", "\n").strip()
-            if place := re.search(r'File "(?!.*/ctypes/)(.*)", line (\d+) in (\S+)', output):
-                cause += f" at {short_path(place[1])}:{place[2]} in {place[3]}"
-        elif status is not None and status < 0:
-            cause = f"killed by signal {-status} ({signal.strsignal(-status)})"
-        else:
-            cause = f"{'the launcher' if self.kind == 'mpi' else 'it'} exited with status {status}"
-            if self.kind == "mpi" and status in (signal.SIGKILL, 128 + signal.SIGKILL):
-                cause += ", as it does when a rank is killed by signal 9"
-        output = output[-_MOST_CHARACTERS:]
+        speakers = [w for w in range(self.size) if LAST_WORDS.search(self.output.tail(w))]
+        worker, who = (speakers or first_dead)[0], "the launcher" if self.kind == "mpi" else "it"
+        cause, output = cause_of_death(self.output.tail(worker), status, who)
         if self.kind == "sim":
             return Crash(self.running_rank(), cause, output)
         # The launcher kills the others at once, so several may be gone by the first look.
         return Crash(worker if speakers or len(first_dead) == 1 else None, cause, output)
+
+    def out_of_memory(self) -> Crash | None:
+        crash = glutton(self._pids)
+        return Crash(self.running_rank(), crash.cause) if crash and self.kind == "sim" else crash
 
     def running_rank(self) -> int:
         return int.from_bytes(self._running[:], sys.byteorder)
@@ -205,7 +198,7 @@ class _Crew:
         self._ended = True
         if self._process.poll() is None:
             # The launcher is alive, so the ranks' numbers have not passed to other processes.
-            for pid in self._pids:
+            for pid in self._pids.values():
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             self._process.terminate()

@@ -51,7 +51,7 @@ class Worker(ABC):
         self._thread = threading.get_ident()
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            number, order = self._next_order()
+            number, order = self.next_order()
             if isinstance(order, Stop):
                 return order.verdict
             self.link.send((number, self.carry_out(order)))
@@ -85,7 +85,7 @@ class Worker(ABC):
             if collecting:
                 gc.enable()
 
-    def _next_order(self) -> tuple[int, Any]:
+    def next_order(self) -> tuple[int, Any]:
         start = time.monotonic()
         while True:
             try:

@@ -1,0 +1,101 @@
+"""A file of known failures: TOML, with one `[[known]]` table for each."""
+
+from __future__ import annotations
+
+import json
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from shardcheck.schema.case import Case
+from shardcheck.schema.case_file import case_from_text, case_to_text
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.json_input import decode_text, json_object, of_type
+from shardcheck.schema.record import FINDINGS, Record
+
+# Each is a glob for the record's field of that name.
+_PATTERNS = ("op", "subject", "world", "status", "check", "message")
+_LONGEST_CASE = 4000
+
+
+@dataclass(frozen=True, eq=False)
+class KnownFailure:
+    # Its place in the file, in words.
+    name: str
+    reason: str
+    patterns: dict[str, str]
+    needs: frozenset[str]
+    # Run before any that is drawn, so that the failure is seen for as long as it is there.
+    case: Case | None
+
+    def concerns(self, op: str, subject: str, world: str) -> bool:
+        return self._fits({"op": op, "subject": subject, "world": world})
+
+    def covers(self, record: Record) -> bool:
+        fields = {name: getattr(record, name) or "" for name in _PATTERNS}
+        return self._fits(fields) and self.needs <= set(record.needs)
+
+    def _fits(self, fields: dict[str, str]) -> bool:
+        globs = {**self.patterns, "message": f"*{self.patterns.get('message', '')}*"}
+        return all(fnmatchcase(text, globs.get(name, "*")) for name, text in fields.items())
+
+
+def load_known(path: Path) -> list[KnownFailure]:
+    try:
+        document = tomllib.loads(decode_text(path.read_bytes()))
+        entries = json_object(document, "the file", (), ("known",)).get("known", [])
+        if not isinstance(entries, list):
+            raise InputError("write each entry under [[known]], with two brackets")
+        return [_entry(entry, f"entry {i}", path) for i, entry in enumerate(entries, start=1)]
+    except OSError as error:
+        raise InputError(f"cannot read the known failures {path}: {error.strerror}") from None
+    except (InputError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"invalid known failures {path}: {error}") from None
+
+
+def _entry(entry: Any, name: str, path: Path) -> KnownFailure:
+    json_object(entry, name, ("op", "reason"), (*_PATTERNS, "needs", "case"))
+    texts = {key: of_type(v, str, f"{key} in {name}") for key, v in entry.items() if key != "needs"}
+    needs = of_type(entry.get("needs", []), list, f"needs in {name}")
+    if not texts["reason"].strip():
+        raise InputError(f"{name}, for {texts['op']}, gives no reason")
+    if not any(fnmatchcase(status, texts.get("status", "*")) for status in FINDINGS):
+        raise InputError(f"status in {name} must be one of {', '.join(FINDINGS)}")
+    try:
+        case = case_from_text(texts["case"]) if "case" in texts else None
+    except InputError as error:
+        raise InputError(f"case in {name}: {error}") from None
+    return KnownFailure(
+        f"{name} of {path}",
+        texts["reason"],
+        {key: texts[key] for key in _PATTERNS if key in texts},
+        frozenset(of_type(need, str, f"needs in {name}") for need in needs),
+        case,
+    )
+
+
+def as_entries(findings: Iterable[tuple[Record, Case]]) -> str:
+    """Entries that cover these findings, once each has been given a reason."""
+    entries: dict[str, str] = {}
+    for record, case in findings:
+        fields: dict[str, Any] = {
+            name: _escaped(getattr(record, name)) for name in ("op", "subject", "check")
+        }
+        if record.status == "wrong":
+            fields["needs"] = list(record.needs)
+        lines = [
+            f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()
+        ]
+        text = json.dumps(json.loads(case_to_text(case))).replace("'", "\\u0027")
+        comment = f'# {record.verdict_line()[:200]}\n[[known]]\nreason = ""\n'
+        saved = f"case = '{text}'\n" * (len(text) <= _LONGEST_CASE)
+        # The same failure in another world needs no second entry.
+        entries.setdefault(str(lines), comment + "\n".join(lines) + "\n" + saved)
+    return "\n".join(entries.values())
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"[{char}]" if char in "*?[" else char for char in text)

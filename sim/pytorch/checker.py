@@ -1,0 +1,49 @@
+"""What the checkers of torch's subjects share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardcheck.schema.case import Case
+from shardcheck.sim.ops.base import Op
+from shardcheck.sim.pytorch import torch_version
+from shardcheck.sim.pytorch.refusals import sorting_out_refusals
+from shardcheck.sim.pytorch.scripts import run_script
+from shardcheck.sim.subjects.base import Contract, Subject
+from shardcheck.sim.verdict import Checker, Verdict
+from shardcheck.sim.worlds.base import World
+from shardcheck.sim.worlds.forked.world import gloo_world
+
+CONTRACT = Contract(
+    worlds=("mpi",), is_host_only=True, is_slow=True, must_recur=True, version=torch_version
+)
+
+
+class OnGloo(Checker):
+    """Runs on Gloo's processes, and confirms a finding by running its script there."""
+
+    def __init__(self, op: Op, subject: Subject, world: World, device: str) -> None:
+        super().__init__(op, subject, gloo_world(), device)
+        self._program = partial(sorting_out_refusals, self._rank_program(self._program))
+
+    def _rank_program(self, usual: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return usual
+
+    def as_users_see(self, verdict: Verdict, timeout: float) -> Verdict:
+        script = self.script(verdict)
+        return (
+            script and run_script(self.world, self._diagnose, verdict, script, timeout)
+        ) or verdict
+
+    def rerun(
+        self,
+        verdict: Verdict,
+        script: str | None,
+        judge: Callable[[Case, float], Verdict],
+        timeout: float,
+    ) -> Verdict | None:
+        if script is None:
+            return super().rerun(verdict, script, judge, timeout)
+        return run_script(self.world, self._diagnose, verdict, script, timeout)

@@ -1,0 +1,166 @@
+"""Judges functions of DTensors, and keeps the faults of resharding apart from theirs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from hypothesis.strategies import SearchStrategy
+
+from shardcheck.reference.layouts import block_shapes, terms_shape
+from shardcheck.schema.case import Case, StridedArray, map_arrays
+from shardcheck.schema.dtypes import DTYPES, HostArray
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Layout
+from shardcheck.schema.layout_json import layout_to_json
+from shardcheck.sim.diagnosis import Fault, diagnose
+from shardcheck.sim.ops.base import Space
+from shardcheck.sim.ops.moving import RESHARD
+from shardcheck.sim.pytorch import dtensor_calls
+from shardcheck.sim.pytorch.checker import CONTRACT, OnGloo
+from shardcheck.sim.pytorch.dtensor_rank import Step, on_dtensors, steps_of
+from shardcheck.sim.pytorch.dtensor_scripts import script_of_our_op
+from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
+from shardcheck.sim.subjects.base import Subject
+from shardcheck.sim.tensors.checker import TensorChecker
+from shardcheck.sim.tensors.shrinking import all_layouts, fewer_axes, relaid
+from shardcheck.sim.verdict import Verdict
+from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Outcome
+
+# torch cuts uneven lengths into ceil chunks, and has no Partial for booleans.
+LAYOUTS = {"split": ("chunk",), "partial": ("sum", "avg", "max", "min", "prod")}
+_MOST_STEPS = 6
+
+
+class DTensorChecker(OnGloo, TensorChecker):
+    def cases(self, space: Space) -> SearchStrategy[Case]:
+        # A DTensor has one set of strides for the whole, which its blocks must follow.
+        return super().cases(space).map(_contiguous)
+
+    def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
+        if reason := self._not_taken(case):
+            self.require_valid(case)
+            return Verdict(case, Fault("unsupported", "declined", reason))
+        return super().judge(case, timeout)
+
+    def _not_taken(self, case: Case) -> str | None:
+        for layout in all_layouts(case):
+            if layout.mesh != case.mesh or case.mesh.world_size > case.mesh.size:
+                return "DTensor is checked on one mesh of all the ranks"
+            if layout.split != "chunk" or any(getattr(p, "order", 0) for p in layout.placements):
+                return "DTensor cuts ceil chunks, in the order of the mesh axes"
+            if not set(layout.partial.values()) <= set(LAYOUTS["partial"]):
+                return "DTensor has no Partial of any or all"
+        return None
+
+    def _diagnose(self, outcome: Outcome) -> Fault | None:
+        if outcome.deadline and not any(stall.waits_for for stall in outcome.stalls.values()):
+            frames = [frame for stall in outcome.stalls.values() for frame in stall.frames]
+            if any(frame.startswith("torch/distributed/tensor/") for frame in frames):
+                # Its choices grow exponentially with the mesh axes.
+                return Fault("unsupported", "declined", "DTensor was still choosing placements")
+        if outcome.results or outcome.stalls:
+            # All ranks make one call, so it is no refusal unless all make it.
+            failures = {
+                rank: dataclasses.replace(f, kind="error") if f.kind == "declined" else f
+                for rank, f in outcome.failures.items()
+            }
+            outcome = dataclasses.replace(outcome, failures=failures)
+        return diagnose(outcome)
+
+    def _as_claimed(self, layout: Layout, blocks: Mapping[int, HostArray]) -> dict[int, Any]:
+        """To torch, one empty block is as good as another."""
+        shapes = block_shapes(layout)
+        return {
+            rank: block if block.size or math.prod(shapes[rank]) else block.reshape(shapes[rank])
+            for rank, block in blocks.items()
+        }
+
+    def may_shrink(self, case: Case, smaller: Case, space: Space) -> bool:
+        """Empty blocks have faults of their own, into which most others would slip."""
+        slips = _has_empty_blocks(smaller) and not _has_empty_blocks(case)
+        return not slips and super().may_shrink(case, smaller, space)
+
+    def steps_to_shrink(self) -> Sequence[Callable[[Case], Iterator[Case]]]:
+        return [self._with_fewer_axes]
+
+    def _with_fewer_axes(self, case: Case) -> Iterator[Case]:
+        """An axis can go only if the arguments that count past it follow."""
+        for layouts in fewer_axes(all_layouts(case)):
+            if layouts != all_layouts(case):
+                smaller = relaid(case, layouts)
+                yield self._with_axes(smaller, lambda axis: axis - (axis > 0))
+                yield self._with_axes(smaller, lambda axis: axis + (axis < -1))
+
+    def _with_axes(self, case: Case, change: Callable[[int], int]) -> Case:
+        axis = case.args.get("axis")
+        if not isinstance(axis, int | list):
+            return case
+        changed = change(axis) if isinstance(axis, int) else list(map(change, axis))
+        return dataclasses.replace(case, args={**case.args, "axis": changed})
+
+    def failing_step(self, verdict: Verdict, timeout: float) -> Verdict | None:
+        case = verdict.case
+        if case.op == RESHARD.name:
+            return None
+        job = self._job(case, self._expect(case))
+        program = partial(steps_of, job.program, case.mesh)
+        by_rank = self.world.run(dataclasses.replace(job, program=program), timeout).results
+        most: list[Step] = max(by_rank.values(), key=len, default=[])
+        for number, step in enumerate(most[:_MOST_STEPS]):
+            blocks = {r: steps[number].block for r, steps in by_rank.items() if steps[number:]}
+            try:
+                found = self._resharder.judge(_as_case(step, blocks), timeout)
+            except InputError:
+                # Blocks that do not fit their layout are the doing of the op.
+                continue
+            if found.fault and found.fault.status != "unsupported":
+                return found
+        return None
+
+    @cached_property
+    def _resharder(self) -> DTensorChecker:
+        subject = Subject(self.subject.name, {RESHARD.name: OUR_OPS["reshard"]}, _contract=CONTRACT)
+        return DTensorChecker(RESHARD, subject, self.world, self.device)
+
+    def script(self, verdict: Verdict) -> str | None:
+        function = self.subject.functions[self.op.name]
+        if function is not OUR_OPS.get(self.op.name):
+            return None
+        return script_of_our_op(self.op, verdict, self._expect(verdict.case))
+
+
+def adapted(function: Callable[..., Any], listed: bool = False) -> Callable[..., Any]:
+    """A function of DTensors as a subject's function."""
+    return partial(on_dtensors, function, listed)
+
+
+OUR_OPS = {name: adapted(call) for name, call in dtensor_calls.CALLS.items()}
+
+
+def _contiguous(case: Case) -> Case:
+    inputs = map_arrays(case.inputs, lambda array: StridedArray.contiguous(array.values))
+    return dataclasses.replace(case, inputs=inputs)
+
+
+def _has_empty_blocks(case: Case) -> bool:
+    return any(0 in shape for x in all_layouts(case) for shape in block_shapes(x).values())
+
+
+def _as_case(step: Step, blocks: Mapping[int, HostArray]) -> Case:
+    """With made-up values where a rank never came back, or a placement is torch's own."""
+    source, mesh = step.source, step.source.mesh
+    if step.block.dtype not in DTYPES.values():
+        raise InputError("no case holds this dtype")
+    if step.is_exact and blocks.keys() == set(mesh.ranks):
+        inputs = [[StridedArray.contiguous(blocks[rank])] for rank in mesh.ranks]
+    else:
+        shape = terms_shape(source)
+        values = (np.arange(math.prod(shape)) % 3 + 1).reshape(shape).astype(step.block.dtype)
+        inputs = blocks_by_rank(mesh, [source], [values])
+    args = {"target": layout_to_json(step.target, mesh, with_shape=False)}
+    return Case(RESHARD.name, mesh, mesh.axis_indices(None), inputs, args, layouts=[source])

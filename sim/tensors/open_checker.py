@@ -1,0 +1,133 @@
+"""Judges an op on distributed tensors of which only a reference is known, and no bound."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardcheck.reference.layouts import copies, value_of
+from shardcheck.reference.reductions import widen
+from shardcheck.schema.case import Case, StridedArray
+from shardcheck.schema.dtypes import DType, HostArray, is_inexact
+from shardcheck.schema.errors import InputError
+from shardcheck.schema.layout import Layout
+from shardcheck.sim.bounds import EXACT
+from shardcheck.sim.diagnosis import Fault
+from shardcheck.sim.expectation import Expected
+from shardcheck.sim.input_noise import EQUAL_VALUES, Arrays, Operand, noise_bounds
+from shardcheck.sim.noise import SPREAD
+from shardcheck.sim.ops.base import Space
+from shardcheck.sim.ops.tensor_op import TensorOp
+from shardcheck.sim.tensors.checker import TensorChecker
+from shardcheck.sim.tensors.claims import judge_claim
+from shardcheck.sim.tensors.expectation import Expectation, terms_of
+from shardcheck.sim.verdict import Verdict
+from shardcheck.sim.worlds.base import Outcome
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOp(TensorOp):
+    """Its tensors may differ in dtype, and its function gets them one by one."""
+
+    dtypes: Sequence[str]
+    spread: float = SPREAD
+
+    def dtypes_in(self, space: Space) -> list[str]:
+        return [dtype for dtype in space.dtypes if dtype in self.dtypes]
+
+    def grouped(self, tensors: Sequence[T]) -> list[T | list[T]]:
+        return list(tensors)
+
+
+class OpenChecker(TensorChecker):
+    op: OpenOp
+    _last: tuple[Case, Expectation] | None = None
+
+    @abstractmethod
+    def _evaluate(self, case: Case, runs: Sequence[Arrays]) -> Sequence[Arrays | str]:
+        """The reference on each list of whole tensors: its outputs, or why it has none."""
+
+    def _given(self, whole: HostArray, dtype: DType) -> HostArray:
+        """A whole tensor, whose floats are widened, as the reference takes it."""
+        return whole.astype(dtype)
+
+    def _dtype_of(self, output: HostArray, case: Case) -> DType:
+        return output.dtype
+
+    def _is_list(self, expected: Expectation, output: Any) -> bool:
+        return len(expected.outputs) != 1 or isinstance(output, list)
+
+    @np.errstate(all="ignore")
+    def operands_of(self, case: Case) -> list[Operand]:
+        counts = {len(operands) for operands in case.inputs}
+        arrays = [x for operands in case.inputs for x in operands]
+        if counts != {len(case.layouts)} or not all(isinstance(x, StridedArray) for x in arrays):
+            raise InputError("each rank needs one array for each of the layouts")
+        found = []
+        for i, layout in enumerate(case.layouts):
+            terms = terms_of(case, i)
+            whole = value_of(layout, terms)
+            adds = set(layout.partial.values()) & {"sum", "avg"} and is_inexact(terms.dtype)
+            size = value_of(layout, np.abs(terms)) if adds else np.abs(whole)
+            value = self._given(whole, terms.dtype)
+            found.append(Operand(value, terms.dtype, np.asarray(size), bool(layout.partial)))
+        return found
+
+    def _expect(self, case: Case) -> Expectation:
+        if self._last and self._last[0] is case:
+            return self._last[1]
+        self.op.require_arguments(case.args)
+        if not case.layouts:
+            raise InputError(f"{self.op.label} takes distributed tensors, which need layouts")
+        (outputs,) = self._evaluate(case, [[x.value for x in self.operands_of(case)]])
+        if isinstance(outputs, str):
+            raise InputError(f"it is no valid call of {self.op.label}: {outputs}")
+        wholes = [
+            Expected(
+                widen(y), self._dtype_of(y, case), EQUAL_VALUES if is_inexact(y.dtype) else EXACT
+            )
+            for y in outputs
+        ]
+        self._last = case, Expectation(case.args, wholes)
+        return self._last[1]
+
+    def _conclude(self, case: Case, outcome: Outcome, expected: Expectation) -> Verdict:
+        """The bound costs many runs of the reference, so equal results do without it."""
+        verdict = super()._conclude(case, outcome, expected)
+        if not verdict.fault or verdict.fault.check != "values":
+            return verdict
+        return super()._conclude(case, outcome, self.with_bounds(case, expected))
+
+    def with_bounds(self, case: Case, expected: Expectation) -> Expectation:
+        def evaluate(runs: Sequence[Arrays]) -> list[Arrays | None]:
+            return [None if isinstance(ys, str) else ys for ys in self._evaluate(case, runs)]
+
+        outputs = [(y.value, y.dtype) for y in expected.outputs]
+        settings = case.mesh.size, self.subject.accumulate, self.op.spread
+        bounds = noise_bounds(self.operands_of(case), outputs, evaluate, *settings)
+        wholes = [Expected(*y, bound) for y, bound in zip(outputs, bounds, strict=True)]
+        return dataclasses.replace(expected, outputs=wholes)
+
+    def _judge_claim(
+        self, name: str, layout: Layout, blocks: Mapping[int, HostArray], expected: Expected
+    ) -> tuple[Fault | None, float | None]:
+        """Nothing says that such an op's replicas have the same bits, so each is judged alone."""
+        fault, ratio = judge_claim(name, layout, blocks, expected)
+        if not fault or fault.check != "replicas":
+            return fault, ratio
+        sets = copies(layout)
+        for turn in range(1, len(sets[0])):
+            chosen = {rank: blocks[ranks[turn]] for ranks in sets for rank in ranks}
+            fault, ratio = judge_claim(name, layout, chosen, expected)
+            if fault:
+                return dataclasses.replace(
+                    fault, blamed=tuple(ranks[turn] for ranks in sets)
+                ), ratio
+        return None, ratio

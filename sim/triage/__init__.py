@@ -1,0 +1,1 @@
+"""From failing cases to distinct findings: what sets each off, and which are one fault."""

@@ -1,0 +1,61 @@
+"""The distinct failures of one op, so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardcheck.sim.diagnosis import Fault
+
+# Past this, the op is broken in so many ways that more records would only bury the first.
+MOST_FAILURES = 8
+
+
+@dataclass
+class Failure:
+    check: str
+    detail: str
+    # The traits that every case that failed this way had.
+    needs: frozenset[str]
+    # Whether each repeat costs a deadline or a restart.
+    is_costly: bool
+    # Later cases that had those traits: how many ran, failed this way, and were left out.
+    ran: int = 0
+    repeats: int = 0
+    left_out: int = 0
+
+
+class Failures:
+    """Wrong results are told apart by what sets them off, and other faults by where they arise."""
+
+    def __init__(self) -> None:
+        self.seen: list[Failure] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.seen) >= MOST_FAILURES
+
+    def like(self, fault: Fault, traits: frozenset[str]) -> Failure | None:
+        """One exception is one failure, whether or not it leaves others waiting."""
+        # A wrong value that happens to stay within its bound shows as replicas that differ.
+        checks = (fault.check, "values") if fault.check == "replicas" else (fault.check,)
+        for failure in self.seen:
+            is_of_kind = failure.check in checks and failure.detail == fault.detail
+            if is_of_kind and (fault.detail or failure.needs <= traits):
+                return failure
+        return None
+
+    def add(self, fault: Fault, needs: frozenset[str]) -> Failure:
+        costly = fault.status == "crash" or fault.check == "deadline"
+        self.seen.append(Failure(fault.check, fault.detail, needs, costly))
+        return self.seen[-1]
+
+    def is_worth_running(self, traits: frozenset[str]) -> bool:
+        """No, where it would most likely repeat a costly failure. Ever fewer of those still run."""
+        suspects = [f for f in self.seen if f.is_costly and f.needs <= traits]
+        for failure in suspects:
+            if 2 * failure.repeats >= failure.ran and failure.left_out < 8 << 2 * failure.repeats:
+                failure.left_out += 1
+                return False
+        for failure in suspects:
+            failure.ran, failure.left_out = failure.ran + 1, 0
+        return True

@@ -1,0 +1,104 @@
+"""The steps from a new failure to its finding: shrink it, confirm it, and look around it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardcheck.schema.case import Case
+from shardcheck.schema.record import Record
+from shardcheck.sim.evidence import evidence_of
+from shardcheck.sim.ops.base import Op, Space
+from shardcheck.sim.search import Budget
+from shardcheck.sim.shrinker import Enough, Judge, Shrinker
+from shardcheck.sim.simplify import simplify
+from shardcheck.sim.verdict import Checker, Verdict
+
+# A race may need a few runs to show again.
+_TRIES = 3
+_LOOK_AROUND_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Found:
+    verdict: Verdict
+    # The source of a program that shows it, where the subject has one of its own.
+    script: str | None = None
+    # None if it could not be run again.
+    confirmed: bool | None = None
+    needs: frozenset[str] = frozenset()
+    nearest: str | None = None
+
+
+def shrink(shrinker: Shrinker, checker: Checker, space: Space) -> None:
+    """Drops the traits that the failure does not need, and makes the case small."""
+
+    def still_fails(case: Case) -> bool:
+        allowed = checker.may_shrink(shrinker.best.case, case, space)
+        return allowed and shrinker.is_valid_and_fails_alike(case)
+
+    def drop_traits() -> bool:
+        start, before = shrinker.best, None
+        while shrinker.best is not before:
+            before = shrinker.best
+            plainer = (case for _, case in checker.plainer(before.case, space))
+            any(still_fails(case) and shrinker.best is not before for case in plainer)
+        return before is not start
+
+    drop_traits()
+    simplify(shrinker.best.case, still_fails, checker.steps_to_shrink())
+    if drop_traits():
+        simplify(shrinker.best.case, still_fails, checker.steps_to_shrink())
+
+
+def confirm(shrinker: Shrinker, checker: Checker, judge: Judge, budget: Budget) -> Found | None:
+    """Runs the smallest case, or else the first, on fresh processes. None for a false alarm."""
+    best, first = shrinker.best, shrinker.first
+    assert best.fault
+    by_deadline = best.fault.check == "deadline"
+    if by_deadline and time.monotonic() + budget.timeout > budget.run_until:
+        # Only the first has outlasted the full deadline.
+        return Found(first, checker.script(first))
+    for candidate in [best] if best is first else [best, first]:
+        script = checker.script(candidate)
+        for _ in range(1 if by_deadline or script else _TRIES):
+            again = checker.rerun(candidate, script, judge, budget.timeout)
+            if again and again.fault and again.fault.check == "missing":
+                return Found(candidate, script)
+            if again:
+                return Found(again, script, confirmed=True)
+    # A wrong result was wrong even if it was so only once. A deadline may have been mere load.
+    return None if by_deadline or checker.contract.must_recur else Found(best, confirmed=False)
+
+
+def nearest_pass(shrinker: Shrinker, checker: Checker, space: Space, budget: Budget) -> str | None:
+    case = shrinker.best.case
+    until = min(time.monotonic() + _LOOK_AROUND_SECONDS, budget.run_until + 1)
+    with suppress(Enough):
+        for label, other in (*checker.plainer(case, space), *checker.different(case, space)):
+            if checker.holds(other, space) and shrinker.passes(other, until):
+                return f"passes with {label}"
+    return None
+
+
+def as_record(found: Found, blank: Record, op: Op) -> Record:
+    fault = found.verdict.fault
+    assert fault
+    record = dataclasses.replace(
+        blank,
+        status=fault.status,
+        message=fault.message,
+        evidence=evidence_of(found.verdict, op),
+        check=fault.check,
+        nearest=found.nearest,
+        confirmed=found.confirmed,
+    )
+    return with_needs(record, fault.detail, found.needs)
+
+
+def with_needs(record: Record, detail: str, needs: frozenset[str]) -> Record:
+    listed = tuple(sorted(needs))
+    group = f"{record.check}: {detail or ', '.join(listed) or 'any input'}"
+    return dataclasses.replace(record, needs=listed, group=group)

@@ -1,0 +1,30 @@
+"""Reads the cause of a process's death from what it printed, or from its exit status."""
+
+import re
+import signal
+
+from shardcheck.sim.worlds.base import short_path
+
+LAST_WORDS = re.compile(r"Fatal Python error: (.*)|(?i:MPI_Abort)")
+_HARNESS_FRAMES = re.compile(r'File "[^"]*/sim/(?:on_rank|worlds/base).py"|Extension modules')
+# What C++ prints for an exception that nothing caught, without the place in its source.
+_UNCAUGHT = re.compile(r"what\(\):\s*(?:\[[^\]]*\])?\s*(.*)")
+_MOST_CHARACTERS = 3000
+
+
+def cause_of_death(output: str, status: int | None, who: str = "it") -> tuple[str, str]:
+    """The cause, and the part of the output that is worth showing."""
+    if fatal := LAST_WORDS.search(output):
+        cause = fatal[1] or "MPI_Abort"
+        if uncaught := _UNCAUGHT.search(output):
+            cause += f" ({uncaught[1][:200]})"
+        output = _HARNESS_FRAMES.split(output[fatal.start() :])[0].replace("\n\n", "\n").strip()
+        if place := re.search(r'File "(?!.*/ctypes/)(.*)", line (\d+) in (\S+)', output):
+            cause += f" at {short_path(place[1])}:{place[2]} in {place[3]}"
+    elif status is not None and status < 0:
+        cause = f"killed by signal {-status} ({signal.strsignal(-status)})"
+    else:
+        cause = f"{who} exited with status {status}"
+        if who != "it" and status in (signal.SIGKILL, 128 + signal.SIGKILL):
+            cause += ", as it does when a rank is killed by signal 9"
+    return cause, output[-_MOST_CHARACTERS:]
