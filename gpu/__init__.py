@@ -21,10 +21,12 @@ from shardcheck.gpu.collectives.reducing import (
     scan,
 )
 from shardcheck.gpu.collectives.sparse import sparse_all_reduce
+from shardcheck.gpu.devices.own_kernels import CudaKernel
 from shardcheck.gpu.group import Group
 from shardcheck.gpu.work import Work
 
 __all__ = [
+    "CudaKernel",
     "Group",
     "Work",
     "all_gather",

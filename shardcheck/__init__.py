@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardcheck import dist, gpu, moe, strategies, training
     from shardcheck.api import check, replay, run_ranks
+    from shardcheck.own_ops import dtensor_op, rank_op, tensor_op
     from shardcheck.rule_api import check_claim, check_rule
     from shardcheck.schema.errors import Finding, InputError, Unsupported
     from shardcheck.schema.layout import Block, Layout
@@ -33,11 +34,14 @@ __all__ = [
     "check_claim",
     "check_rule",
     "dist",
+    "dtensor_op",
     "gpu",
     "moe",
+    "rank_op",
     "replay",
     "run_ranks",
     "strategies",
+    "tensor_op",
     "training",
 ]
 
@@ -48,6 +52,7 @@ _HOMES = {
     **dict.fromkeys(("Partial", "Replicate", "Shard"), "schema.placements"),
     **dict.fromkeys(("Block", "Layout"), "schema.layout"),
     **dict.fromkeys(("check_claim", "check_rule"), "rule_api"),
+    **dict.fromkeys(("dtensor_op", "rank_op", "tensor_op"), "own_ops"),
     "Mesh": "schema.mesh",
     "Record": "schema.record",
     "SparseTensor": "schema.sparse",

@@ -31,11 +31,12 @@ from shardcheck.sim.ops.base import OF_LAYOUTS, Op
 from shardcheck.sim.ops.tensor_op import TensorOp
 from shardcheck.sim.search import Budget
 from shardcheck.sim.space import space_for, why_empty
-from shardcheck.sim.subjects.base import Parameters, Subject, listed
+from shardcheck.sim.subjects.base import Parameters, Subject, listed, name_of
 from shardcheck.sim.subjects.load import as_subject, load_subject, op_of, spec_of
 from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job
 from shardcheck.sim.worlds.choose import most_ranks, open_world, require_world
+from shardcheck.sim.worlds.forked.importing import stop_if_on_a_rank
 from shardcheck.sim.worlds.own_job import drive
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ def check(
     the minimal case, which is saved under `out`, or Unsupported if nothing could be checked.
     """
     __tracebackhide__ = True
+    stop_if_on_a_rank()
     if isinstance(op, Subject):
         if subject != "builtin" or len(op.functions) != 1:
             raise InputError("name the op to check, or give an op of your own and no subject")
@@ -120,6 +122,7 @@ def replay(
 ) -> Record:
     """As `check`, for one saved case."""
     __tracebackhide__ = True
+    stop_if_on_a_rank()
     budget = Budget(timeout=seconds(timeout, "timeout"))
 
     def task() -> Record:
@@ -156,7 +159,7 @@ def run_ranks(
         outcome = place.run(dataclasses.replace(job, device=chosen), limit)
         if fault := diagnose(outcome) or left_over(outcome):
             evidence = Evidence((ranks,), tuple(everyone), f"schedule {schedule}", (), fault.notes)
-            names = "run_ranks", _name_of(function), world, chosen
+            names = "run_ranks", name_of(function), world, chosen
             _raise_unless_passed(
                 Record(*names, fault.status, message=fault.message, evidence=evidence)
             )
@@ -175,19 +178,13 @@ def _in_world(world: str, task: Callable[[], T]) -> T:
     return drive(task) if require_world(world) == "mpi" else task()
 
 
-def _name_of(thing: Any) -> str:
-    if isinstance(thing, partial):
-        return _name_of(thing.func)
-    return str(getattr(thing, "__name__", None) or type(thing).__name__)
-
-
 def _subject(thing: Any, name: str, accumulate: Any) -> tuple[Subject, Op]:
     if not isinstance(thing, str | Subject) or not isinstance(name, str):
         get_op(name)
     if isinstance(thing, str):
         subject = load_subject(thing, [name])
     else:
-        subject = as_subject(thing, _name_of(thing), [name])
+        subject = as_subject(thing, name_of(thing), [name])
     by_label = {op.label: op for op in subject._ops.values() if name not in subject.functions}
     op = by_label.get(name) or op_of(subject, name)
     if op.name not in subject.functions:

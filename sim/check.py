@@ -76,7 +76,7 @@ class Check:
         with self._turn():
             if not self._search:
                 cases = self.checker.draws(self._space, self._budget.seed)
-                shrinks_choices = not self.checker.contract.is_slow
+                shrinks_choices = self.checker.shrinks_choices
                 self._search = Search(cases, self._budget, self._explore, shrinks_choices)
             while not self.is_over and (shrinker := self._search.next_failure(until)):
                 if record := self._triage(shrinker):
@@ -196,7 +196,7 @@ class Check:
             known.needs &= self._traits(verdict.case)
             self.tally.repeats += 1
             return None
-        if self._is_of_a_step(verdict):
+        if self._is_not_its_own(verdict):
             return None
         if verdict.fault.check == "deadline":
             # Every further failure costs the whole deadline, so go on under a shorter one.
@@ -205,12 +205,14 @@ class Check:
         self._shrinker = Shrinker(self._judge, verdict, self._timeout, until)
         return self._shrinker
 
-    def _is_of_a_step(self, verdict: Verdict) -> bool:
+    def _is_not_its_own(self, verdict: Verdict) -> bool:
         step = self.checker.failing_step(verdict, self._timeout)
         if step:
             self._put_aside(f"runs into a fault of {step.case.op}")
             self._listener.hand_over(step)
-        return step is not None
+        elif excuse := self.checker.excuse(verdict, self._timeout):
+            self._put_aside(excuse)
+        return bool(step or excuse)
 
     def _put_aside(self, reason: str) -> None:
         """For a case that was counted as judged."""
@@ -229,7 +231,7 @@ class Check:
             known.needs &= needs
             self._shrinker, self.tally.repeats = None, self.tally.repeats + 1
             return None
-        if best is not first and self._is_of_a_step(best):
+        if best is not first and self._is_not_its_own(best):
             return None
         found = confirm(shrinker, checker, self._judge, self._budget)
         if found is None:

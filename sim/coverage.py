@@ -63,9 +63,12 @@ def _of_structure(case: Case, arrays: list[StridedArray]) -> Iterator[tuple[str,
     yield "several groups", size < case.mesh.size
     yield "sub-mesh", case.mesh.world_size > case.mesh.size
     yield "permuted ranks", list(ranks) != sorted(ranks)
-    yield "negative axis", (np.array(case.args.get("axis") or 0) < 0).any()
-    yield "root other than 0", case.args.get("root")
-    counts = np.array(case.args.get("counts", []))
+    # A user's own op may mean anything by these names.
+    axis, args = case.args.get("axis"), case.args if case.op in OPS else {}
+    axes = axis if isinstance(axis, list) else [axis]
+    yield "negative axis", any(isinstance(axis, int) and axis < 0 for axis in axes)
+    yield "root other than 0", args.get("root")
+    counts = np.array(args.get("counts", []))
     yield "uneven counts", len(np.unique(counts)) > 1
     yield "a count of zero", counts.any() and not counts.all()
     yield "a rank sends nothing", counts.ndim == 2 and counts.any() and not counts.any(axis=1).all()

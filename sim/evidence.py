@@ -60,4 +60,4 @@ def _call(case: Case, op: Op | None) -> str:
     if op and op.spell:
         return op.spell(case)
     settings = ", ".join(f"{k}={v!r}"[:600] for k, v in {**case.args, **case.options}.items())
-    return f"{case.op}({settings})"
+    return f"{op.label if op else case.op}({settings})"

@@ -97,6 +97,11 @@ class GroupChecker(Checker):
         values = filler(math.prod(shape), expected.dtype, start=17).reshape(shape)
         return StridedArray(values, strides_for(layout, shape, np.random.default_rng(0)))
 
+    def _replicated(self, case: Case) -> slice | bool:
+        """Whether a group's results must have the same bits, or which part of them."""
+        replicated = self.op.replicated
+        return (replicated(**case.args) or False) if callable(replicated) else replicated
+
     def _faults(
         self,
         case: Case,
@@ -115,11 +120,10 @@ class GroupChecker(Checker):
                     notes = (f"bound: {comparisons[ranks[0]].source}",)
                 also = f" (also wrong on {name_ranks(ranks[1:])})" if ranks[1:] else ""
                 yield Fault("wrong", check, f"rank {ranks[0]}: {text}{also}", tuple(ranks), notes)
-        replicated = self.op.replicated
-        part = replicated(**case.args) if callable(replicated) else None
-        for group in groups(case.mesh, case.axes) if part or replicated is True else ():
+        part = self._replicated(case)
+        for group in groups(case.mesh, case.axes) if part else ():
             outputs = {rank: outcome.results[rank].output for rank in group}
-            if odd := odd_replicas({r: y[part] for r, y in outputs.items()} if part else outputs):
+            if odd := odd_replicas({r: y if part is True else y[part] for r, y in outputs.items()}):
                 usual = next(rank for rank in group if rank not in odd)
                 message = (
                     f"replicas differ: all are within the bound, but the bits on {name_ranks(odd)} "

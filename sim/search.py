@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
@@ -21,6 +21,8 @@ from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT
 SHRINK_SECONDS = 60.0
 # Hypothesis keeps the first tenth of a round small, so a round is no longer than is likely used.
 _SHORTEST_ROUND = 200
+# Of the time for shrinking, Hypothesis's. The steps that follow it get further in less.
+_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Budget:
     # On the monotonic clock: when to stop, even while shrinking.
     run_until: float = math.inf
     # For one finding.
-    shrink_seconds: float = SHRINK_SECONDS
+    shrink_seconds: float = field(default_factory=lambda: SHRINK_SECONDS)
 
 
 class _Failed(Exception):
@@ -114,7 +116,7 @@ class Search:
             if not self._found and not goes_on():
                 raise Enough
             try:
-                failed = self._found.fails_alike(case) if self._found else self._try(case)
+                failed = self._found.fails_alike(case, _SHARE) if self._found else self._try(case)
             except Exception as error:
                 # Not the subject's, which never gets this far: nothing to shrink.
                 self._own_error = error

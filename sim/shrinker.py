@@ -23,12 +23,13 @@ class Shrinker:
 
     def __init__(self, judge: Judge, first: Verdict, timeout: float, until: float) -> None:
         self.first = self.best = first
+        self._start = time.monotonic()
         self._judge, self.timeout, self._until = judge, timeout, until
         self._known: dict[bytes, Verdict | bool] = {_fingerprint(first.case): first}
 
-    def fails_alike(self, case: Case) -> bool:
-        """Raises Enough once the time is up, and InputError for a case that is not valid."""
-        known = self._outcome(case, self._until)
+    def fails_alike(self, case: Case, share: float = 1) -> bool:
+        """Raises Enough once that share of the time is up, and InputError for an invalid case."""
+        known = self._outcome(case, self._start + share * (self._until - self._start))
         if isinstance(known, bool):
             return False
         if weight(case)[:3] <= weight(self.best.case)[:3]:

@@ -131,7 +131,11 @@ def fewer_ranks(case: Case) -> Iterator[Case]:
         parts: list[Sequence[int]] = [places[: len(group) // 2], places[len(group) // 2 :], places]
         for size in range(1, len(group) if len(group) <= _FEW_RANKS else 0):
             parts += itertools.islice(itertools.combinations(places, size), 2 * _FEW_RANKS)
-        named = {name: case.args[name] for name in ("root", "late_rank") if name in case.args}
+        named = {
+            name: case.args[name]
+            for name in ("root", "late_rank")
+            if isinstance(case.args.get(name), int)
+        }
         for part in sorted(filter(None, parts), key=len):
             if set(named.values()) <= set(part):
                 yield dataclasses.replace(

@@ -11,6 +11,7 @@ from shardcheck.schema.limits import MAX_ARRAY_DIMS
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.validate import integers, number
 from shardcheck.sim.ops.base import NARROWABLE, OF_LAYOUTS, GroupOp, Op, Space
+from shardcheck.sim.own.checker import PREFIX
 from shardcheck.sim.verdict import OUT_FORMS, Checker
 
 _VALUES: dict[str, Sequence[Any]] = {
@@ -27,7 +28,8 @@ _VALUES: dict[str, Sequence[Any]] = {
 
 def space_for(checker: Checker, ranks: int, mesh: Mesh | None) -> Space:
     op, subject = checker.op, checker.subject
-    narrowable = (*NARROWABLE, *OF_LAYOUTS)
+    is_own = op.name.startswith(PREFIX)
+    narrowable = (*(op.arguments if is_own else NARROWABLE), *OF_LAYOUTS)
     for name in subject.arguments.keys() - narrowable:
         raise InputError(f"{name!r} cannot be narrowed; only {', '.join(narrowable)} can")
     known = (*op.arguments, *OF_LAYOUTS)
@@ -40,7 +42,8 @@ def space_for(checker: Checker, ranks: int, mesh: Mesh | None) -> Space:
         # A collective's counts and destinations may be known otherwise, as by an exchange.
         if name not in op.defaults and not isinstance(op, GroupOp):
             raise InputError(f"the subject's function must be callable as {op.signature}")
-    _require_known_values(op, arguments, mesh.size if mesh else ranks)
+    usual = {name: values for name, values in arguments.items() if name in OF_LAYOUTS or not is_own}
+    _require_known_values(op, usual, mesh.size if mesh else ranks)
     options = dict(subject.options.get(op.name, {}))
     if checker.takes_out:
         options.setdefault("out", OUT_FORMS)

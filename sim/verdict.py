@@ -68,6 +68,11 @@ class Checker(ABC):
     def takes_out(self) -> bool:
         return False
 
+    @property
+    def shrinks_choices(self) -> bool:
+        """Whether Hypothesis shrinks a failure first, which takes hundreds of cases."""
+        return not self.contract.is_slow
+
     def require_given(self, names: set[str]) -> None:
         if missing := self.parameters.required - names - {"out"}:
             raise InputError(
@@ -78,7 +83,7 @@ class Checker(ABC):
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
         expected = self._expect(case)
         try:
-            self.subject._prepare(self.op.name, self.device)
+            self._prepare()
             outcome = self.world.run(self._job(case, expected), timeout)
         except Unsupported as error:
             return Verdict(case, Fault("unsupported", "missing", str(error)))
@@ -91,12 +96,9 @@ class Checker(ABC):
     def require_valid(self, case: Case) -> None:
         self._expect(case)
 
-    def holds(self, case: Case, space: Space) -> bool:
-        """Whether the subject takes a case that was made by changing one that it does take."""
-        return space.holds(case)
-
-    def may_shrink(self, case: Case, smaller: Case, space: Space) -> bool:
-        return self.holds(smaller, space)
+    def may_change(self, case: Case, other: Case, space: Space) -> bool:
+        """Whether `other` may be tried in place of a case that the subject takes."""
+        return space.holds(other)
 
     def traits(self, case: Case, space: Space) -> frozenset[str]:
         return traits(case, space)
@@ -109,6 +111,10 @@ class Checker(ABC):
 
     def failing_step(self, verdict: Verdict, timeout: float) -> Verdict | None:
         """The failure of another op that the subject ran on the way, if it can show its steps."""
+        return None
+
+    def excuse(self, verdict: Verdict, timeout: float) -> str | None:
+        """Why a failure is not the subject's fault, if it is not."""
         return None
 
     def script(self, verdict: Verdict) -> str | None:
@@ -156,6 +162,9 @@ class Checker(ABC):
     @abstractmethod
     def _conclude(self, case: Case, outcome: Outcome, expected: Any) -> Verdict:
         """Of a run in which every rank returned."""
+
+    def _prepare(self) -> None:
+        self.subject._prepare(self.op.name, self.device)
 
     def _diagnose(self, outcome: Outcome) -> Fault | None:
         return diagnose(outcome)

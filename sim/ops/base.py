@@ -127,7 +127,7 @@ class Op:
 
     @property
     def signature(self) -> str:
-        return f"{self.name}({', '.join(['comm', *self.operands, *self.keywords])})"
+        return f"{self.label}({', '.join(['comm', *self.operands, *self.keywords])})"
 
     def dtypes_in(self, space: Space) -> list[str]:
         """Those for which the space holds a valid call."""

@@ -14,6 +14,7 @@ from shardcheck.sim.pytorch.scripts import run_script
 from shardcheck.sim.subjects.base import Contract, Subject
 from shardcheck.sim.verdict import Checker, Verdict
 from shardcheck.sim.worlds.base import World
+from shardcheck.sim.worlds.forked.crew import the_server
 from shardcheck.sim.worlds.forked.world import gloo_world
 
 CONTRACT = Contract(
@@ -27,6 +28,10 @@ class OnGloo(Checker):
     def __init__(self, op: Op, subject: Subject, world: World, device: str) -> None:
         super().__init__(op, subject, gloo_world(), device)
         self._program = partial(sorting_out_refusals, self._rank_program(self._program))
+
+    def _prepare(self) -> None:
+        """What a rank would import, every new one would import again."""
+        the_server().require(type(self).__module__)
 
     def _rank_program(self, usual: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         return usual

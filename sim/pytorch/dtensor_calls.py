@@ -32,15 +32,15 @@ def unbind(x: Tensor, axis: int) -> Tensor:
 
 
 def sum_(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
-    return x if axis == [] else x.sum(axis, keep_dim, dtype=x.dtype)
+    return x.sum(axis, keep_dim, dtype=x.dtype)
 
 
 def mean(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
-    return x if axis == [] else x.mean(axis, keep_dim)
+    return x.mean(axis, keep_dim)
 
 
 def prod(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
-    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = range(x.ndim) if axis in (None, []) else [axis] if isinstance(axis, int) else axis
     for each in sorted((each % x.ndim for each in axes), reverse=True):
         x = x.prod(each, keep_dim, dtype=x.dtype)
     return x
@@ -49,21 +49,21 @@ def prod(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
 def max_(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
     if axis is None and not keep_dim:
         return x.max()
-    return x if axis == [] else x.amax([] if axis is None else axis, keep_dim)
+    return x.amax([] if axis is None else axis, keep_dim)
 
 
 def min_(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
     if axis is None and not keep_dim:
         return x.min()
-    return x if axis == [] else x.amin([] if axis is None else axis, keep_dim)
+    return x.amin([] if axis is None else axis, keep_dim)
 
 
 def any_(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
-    return x if axis == [] else torch.any(x, dim=axis, keepdim=keep_dim)
+    return torch.any(x, dim=None if axis == [] else axis, keepdim=keep_dim)
 
 
 def all_(x: Tensor, axis: Any, keep_dim: bool) -> Tensor:
-    return x if axis == [] else torch.all(x, dim=axis, keepdim=keep_dim)
+    return torch.all(x, dim=None if axis == [] else axis, keepdim=keep_dim)
 
 
 def argmax(x: Tensor, axis: int | None, keep_dim: bool) -> Tensor:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
-from shardcheck.reference.layouts import block_shapes, terms_shape
+from shardcheck.reference.layouts import block_shapes, terms_shape, value_of
 from shardcheck.schema.case import Case, StridedArray, map_arrays
 from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
 from shardcheck.schema.layout_json import layout_to_json
+from shardcheck.schema.mesh import Mesh
 from shardcheck.sim.diagnosis import Fault, diagnose
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.ops.moving import RESHARD
@@ -27,6 +28,7 @@ from shardcheck.sim.pytorch.dtensor_scripts import script_of_our_op
 from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
 from shardcheck.sim.subjects.base import Subject
 from shardcheck.sim.tensors.checker import TensorChecker
+from shardcheck.sim.tensors.expectation import terms_of
 from shardcheck.sim.tensors.shrinking import all_layouts, fewer_axes, relaid
 from shardcheck.sim.verdict import Verdict
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Outcome
@@ -80,10 +82,10 @@ class DTensorChecker(OnGloo, TensorChecker):
             for rank, block in blocks.items()
         }
 
-    def may_shrink(self, case: Case, smaller: Case, space: Space) -> bool:
+    def may_change(self, case: Case, other: Case, space: Space) -> bool:
         """Empty blocks have faults of their own, into which most others would slip."""
-        slips = _has_empty_blocks(smaller) and not _has_empty_blocks(case)
-        return not slips and super().may_shrink(case, smaller, space)
+        slips = _has_empty_blocks(other) and not _has_empty_blocks(case)
+        return not slips and super().may_change(case, other, space)
 
     def steps_to_shrink(self) -> Sequence[Callable[[Case], Iterator[Case]]]:
         return [self._with_fewer_axes]
@@ -127,9 +129,28 @@ class DTensorChecker(OnGloo, TensorChecker):
         subject = Subject(self.subject.name, {RESHARD.name: OUR_OPS["reshard"]}, _contract=CONTRACT)
         return DTensorChecker(RESHARD, subject, self.world, self.device)
 
+    @property
+    def _is_our_op(self) -> bool:
+        return self.subject.functions[self.op.name] is OUR_OPS.get(self.op.name)
+
+    def excuse(self, verdict: Verdict, timeout: float) -> str | None:
+        case, alone = verdict.case, Mesh([1])
+        if not self._is_our_op or case.op == RESHARD.name:
+            return None
+        with np.errstate(all="ignore"):
+            terms = [terms_of(case, i) for i in range(len(case.layouts))]
+            wholes = [
+                value_of(x, t).astype(t.dtype) for x, t in zip(case.layouts, terms, strict=True)
+            ]
+        layouts = [Layout(alone, x.shape) for x in case.layouts]
+        plain = Case(
+            case.op, alone, (0,), blocks_by_rank(alone, layouts, wholes), case.args, layouts=layouts
+        )
+        fault = self.judge(plain, timeout).fault
+        return "torch's op differs from shardcheck's even on one rank" if fault else None
+
     def script(self, verdict: Verdict) -> str | None:
-        function = self.subject.functions[self.op.name]
-        if function is not OUR_OPS.get(self.op.name):
+        if not self._is_our_op:
             return None
         return script_of_our_op(self.op, verdict, self._expect(verdict.case))
 

@@ -25,7 +25,7 @@ _WORKING_COPIES = 32
 
 @st.composite
 def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
-    mesh = space.mesh or draw_tensor_mesh(draw, space.draw_most_ranks(draw))
+    mesh = space.mesh or draw_tensor_mesh(draw, space)
     mesh = mesh if space.mesh or space.forms_groups else without_gaps(mesh)
     drawing = Drawing(partial(pick, draw), space, mesh, pick(draw, op.dtypes_in(space)))
     axes = space.arguments.get("axis", [None])
@@ -38,7 +38,7 @@ def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
     source = draw_source(draw, drawing.dtype, meeting)
     terms = [source.values(terms_shape(layout)) for layout in layouts]
     terms = terms[:1] * len(terms) if call.alike else terms
-    lay_out = source.laid_out if space.forms_groups else _alike_by_shape(source.laid_out)
+    lay_out = source.laid_out if space.forms_groups else alike_by_shape(source.laid_out)
     return Case(
         op.name,
         mesh,
@@ -51,7 +51,7 @@ def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
     )
 
 
-def _alike_by_shape(
+def alike_by_shape(
     lay_out: Callable[[HostArray], StridedArray],
 ) -> Callable[[HostArray], StridedArray]:
     """NumPy adds in the order of memory, so copies agree bit for bit only if they lie alike."""
@@ -59,11 +59,16 @@ def _alike_by_shape(
     return lambda x: StridedArray(x, strides.setdefault(x.shape, lay_out(x).strides))
 
 
-def draw_tensor_mesh(draw: st.DrawFn, ranks: int) -> Mesh:
+def draw_tensor_mesh(draw: st.DrawFn, space: Space) -> Mesh:
     """Of two meshes, the one with more axes longer than 1: most layout faults need two."""
+    ranks = space.draw_most_ranks(draw)
     first, second = draw_mesh(draw, ranks), draw_mesh(draw, ranks)
     richer = sum(side > 1 for side in second.shape) > max(1, sum(side > 1 for side in first.shape))
-    return second if richer else first
+    mesh = second if richer else first
+    if space.favours_small_meshes and (pick(draw, range(8)) < 7 or mesh.ndim > 2):
+        # There, an axis of one rank costs as much as any other.
+        return Mesh([side for side in mesh.shape if side > 1] or [1], mesh.ranks)
+    return mesh
 
 
 def blocks_by_rank(

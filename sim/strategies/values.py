@@ -87,6 +87,9 @@ class ValueSource:
         normal = rng.standard_normal(shape)
         if self._kind == "wide":
             return normal * 2.0 ** rng.integers(info.minexp // 2, info.maxexp // 2, shape)
+        if self._kind == "non_finite":
+            odd = rng.choice([np.nan, np.inf, -np.inf], shape)
+            return np.where(rng.random(shape) < 1 / (2 + self._terms), odd, normal)
         if self._kind == "special":
             edges = [np.inf, float(info.max), float(info.smallest_subnormal), 0.0]
             special = rng.choice([np.nan, *edges, *(-edge for edge in edges)], shape)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardcheck.schema.dtypes import DTYPES, dtype_name, is_inexact
@@ -91,6 +92,12 @@ def _mapping(value: Any, name: str) -> Mapping[str, Any]:
 
 def _choices(value: Any, name: str) -> dict[str, tuple[Any, ...]]:
     return {key: listed(values, key) for key, values in _mapping(value, name).items()}
+
+
+def name_of(thing: Any) -> str:
+    if isinstance(thing, partial):
+        return name_of(thing.func)
+    return str(getattr(thing, "__name__", None) or type(thing).__name__)
 
 
 def listed(values: Any, name: str) -> tuple[Any, ...]:

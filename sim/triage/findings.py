@@ -36,7 +36,7 @@ def shrink(shrinker: Shrinker, checker: Checker, space: Space) -> None:
     """Drops the traits that the failure does not need, and makes the case small."""
 
     def still_fails(case: Case) -> bool:
-        allowed = checker.may_shrink(shrinker.best.case, case, space)
+        allowed = checker.may_change(shrinker.best.case, case, space)
         return allowed and shrinker.is_valid_and_fails_alike(case)
 
     def drop_traits() -> bool:
@@ -78,7 +78,7 @@ def nearest_pass(shrinker: Shrinker, checker: Checker, space: Space, budget: Bud
     until = min(time.monotonic() + _LOOK_AROUND_SECONDS, budget.run_until + 1)
     with suppress(Enough):
         for label, other in (*checker.plainer(case, space), *checker.different(case, space)):
-            if checker.holds(other, space) and shrinker.passes(other, until):
+            if checker.may_change(case, other, space) and shrinker.passes(other, until):
                 return f"passes with {label}"
     return None
 

@@ -1,0 +1,1 @@
+"""Ops that a user declares: their shapes and arguments, and how their cases are judged."""

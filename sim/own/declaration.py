@@ -1,0 +1,187 @@
+"""What a user says of an op's inputs, and drawing calls from that."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+from shardcheck.reference.reductions import widen
+from shardcheck.schema.dtypes import DTYPES, DType, HostArray, dtype_name
+from shardcheck.schema.errors import InputError
+from shardcheck.sim.ops.base import Space
+from shardcheck.sim.ops.tensor_op import Shape
+from shardcheck.sim.strategies.choices import draw_rng, pick
+from shardcheck.sim.strategies.tensors import SIDES
+from shardcheck.sim.strategies.values import LAYOUT_PLANS, ValueSource
+from shardcheck.sim.subjects.base import listed
+
+_AXIS = re.compile(r"[A-Za-z_]\w*\*?|[0-9]{1,6}")
+# With no bound to say where the op may overflow, no value comes near that.
+_KINDS = ("small", "typical", "constant", "ties", "near_one")
+# Now and then one length lies just past a warp, a block or a tile.
+_EDGES = (0,) * 20 + (32, 64, 256, 1024)
+_MOST_ELEMENTS = 2**16
+
+
+class Lengths(NamedTuple):
+    # By name; a starred one has a list, with one length for each rank.
+    named: Mapping[str, Any]
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Declaration:
+    reference: Callable[..., Any] | None
+    # For each operand, its axes: names, starred names and numbers.
+    operands: tuple[tuple[str, ...], ...]
+    # For each: a list, a strategy, or a function from lengths to either.
+    arguments: Mapping[str, Any]
+    values: Mapping[int, Callable[..., Any]]
+    non_finite: bool
+
+    @classmethod
+    def of(
+        cls, reference: Any, shapes: Any, arguments: Any, values: Any, non_finite: bool
+    ) -> Declaration:
+        if not isinstance(shapes, str):
+            raise InputError(f'shapes must be text such as "m k, k n", not {shapes!r}')
+        operands = tuple(tuple(part.split()) for part in shapes.split(","))
+        for axis in (axis for axes in operands for axis in axes):
+            if not _AXIS.fullmatch(axis) or axis.rstrip("*") == "ranks":
+                raise InputError(f"invalid axis {axis!r} in shapes: give a name or a number")
+        if not isinstance(arguments, Mapping):
+            raise InputError("arguments must be a dict from a keyword to its values")
+        valid = isinstance(values, Mapping) and values.keys() < {*range(len(operands))}
+        if not valid or not all(map(callable, values.values())):
+            raise InputError(
+                "values must be a dict from an input's number to a function, and leave one out"
+            )
+        made = cls(reference, operands, dict(arguments), dict(values), bool(non_finite))
+        for name, given in arguments.items():
+            if unknown := made._asks_for(given) - {*made.names, "ranks"}:
+                raise InputError(
+                    f"the values of {name} ask for {min(unknown)!r}, which is no length"
+                )
+        return made
+
+    @property
+    def names(self) -> list[str]:
+        named = (axis for axes in self.operands for axis in axes if not axis.isdecimal())
+        return list(dict.fromkeys(named))
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether arguments or values follow from the lengths, which must then not change alone."""
+        return bool(self.values) or any(map(self._asks_for, self.arguments.values()))
+
+    @property
+    def data_operand(self) -> int:
+        """The first whose dtype is the drawn one."""
+        return next(i for i in range(len(self.operands)) if i not in self.values)
+
+    def draw_lengths(self, draw: st.DrawFn, ranks: int) -> Lengths:
+        named: dict[str, Any] = {name: pick(draw, SIDES) for name in self.names}
+        edge, long = pick(draw, _EDGES), pick(draw, self.names or [""])
+        others = math.prod(max(1, n) for name, n in named.items() if name != long)
+        if long and edge * others * ranks <= _MOST_ELEMENTS:
+            named[long] += edge
+        rng, are_alike = draw_rng(draw), pick(draw, (True, False, False, False))
+        for name in (name for name in named if name.endswith("*")):
+            drawn = rng.integers(named[name] + 1, size=ranks).tolist()
+            named[name] = [named[name]] * ranks if are_alike else drawn
+        return Lengths(named, ranks)
+
+    def shapes(self, lengths: Lengths, rank: int = 0) -> list[Shape]:
+        def side(axis: str) -> int:
+            if axis.isdecimal():
+                return int(axis)
+            return int(lengths.named[axis][rank] if axis.endswith("*") else lengths.named[axis])
+
+        return [tuple(map(side, axes)) for axes in self.operands]
+
+    def fits(self, shapes_by_rank: Sequence[Sequence[Shape]]) -> bool:
+        seen: dict[Any, int] = {}
+        for rank, shapes in enumerate(shapes_by_rank):
+            if list(map(len, shapes)) != list(map(len, self.operands)):
+                return False
+            for axes, shape in zip(self.operands, shapes, strict=True):
+                for axis, side in zip(axes, shape, strict=True):
+                    key = (axis, rank) if axis.endswith("*") else axis
+                    if seen.setdefault(key, int(axis) if axis.isdecimal() else side) != side:
+                        return False
+        return True
+
+    def draw_arguments(self, draw: st.DrawFn, space: Space, lengths: Lengths) -> dict[str, Any]:
+        known, args = {**lengths.named, "ranks": lengths.ranks}, {}
+        for name, given in self.arguments.items():
+            given = space.arguments.get(name, given)
+            if asked := self._asks_for(given):
+                given = given(**{length: known[length] for length in asked})
+            if isinstance(given, range | list | tuple) and asked and not given:
+                given = st.nothing()
+            is_strategy = isinstance(given, st.SearchStrategy)
+            args[name] = _as_data(
+                name, draw(given) if is_strategy else pick(draw, listed(given, name))
+            )
+        return args
+
+    def takes(self, name: str, value: Any) -> bool:
+        """Whether a value is surely one of an argument's. A strategy cannot be asked."""
+        given = self.arguments[name]
+        is_plain = not (isinstance(given, st.SearchStrategy) or callable(given))
+        return is_plain and value in listed(given, name)
+
+    def draw_source(self, draw: st.DrawFn, dtype: str, terms: int) -> ValueSource:
+        kind = pick(draw, (*_KINDS, *["non_finite"] * self.non_finite))
+        layout = pick(draw, LAYOUT_PLANS)
+        return ValueSource(draw_rng(draw), DTYPES[dtype], kind, layout, terms)
+
+    def given_values(self, i: int, rng: np.random.Generator, shapes: Sequence[Shape]) -> HostArray:
+        values = np.asarray(self.values[i](rng, *shapes))
+        if values.shape != shapes[i]:
+            raise InputError(f"values[{i}] gave shape {list(values.shape)}, not {list(shapes[i])}")
+        dtype_name(values.dtype)
+        return values
+
+    @staticmethod
+    def _asks_for(given: Any) -> set[str]:
+        return set(inspect.signature(given).parameters) if callable(given) else set()
+
+
+def for_reference(values: HostArray) -> HostArray:
+    """Floats as float64, which every library takes."""
+    wide = widen(values)
+    return np.array(wide, np.float64 if wide.dtype == np.longdouble else wide.dtype)
+
+
+def result_dtype(result: HostArray, data: DType) -> DType:
+    """What a reference's result in double precision stands for."""
+    if result.dtype == np.complex128:
+        return DTYPES["complex64"] if data.name != "float64" else result.dtype
+    if result.dtype != np.float64 or data.kind in "biu":
+        return result.dtype
+    return DTYPES["float32"] if data.kind == "c" else data
+
+
+def as_array(result: Any) -> HostArray:
+    array = np.asarray(result)
+    if array.dtype.kind in "OUS":
+        raise TypeError(f"a result of type {type(result).__name__} is no array of numbers")
+    return array
+
+
+def _as_data(name: str, value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=lambda item: item.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"the argument {name} must be plain data, which a case file can hold, not {value!r}"
+        ) from None
