@@ -10,7 +10,7 @@ from urllib.parse import quote
 import jinja2
 
 from shardcheck.reports import charts, tables
-from shardcheck.schema.record import STATUSES, Evidence, Record
+from shardcheck.schema.record import FINDINGS, STATUSES, Evidence, Record
 from shardcheck.schema.results import write_whole
 
 _MOST_DRAWN_RANKS = 256
@@ -44,6 +44,17 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    findings = [
+        {
+            "number": number,
+            "record": record,
+            "link": _link(home, record.case, folder),
+            "script": _link(home, record.repro, folder),
+            "mesh": record.evidence and _mesh_picture(record.evidence),
+        }
+        for number, (home, record) in enumerate(located)
+        if record.is_finding
+    ]
     tally = Counter(record.status for record in (*records, *points))
     page = environment.get_template("report.html").render(
         tally={status: int(tally[status]) for status in STATUSES if status in tally},
@@ -51,16 +62,10 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         seconds=float(frame["seconds"].sum()),
         devices=sorted({record.device for record in (*records, *points)}),
         matrix=tables.matrix(frame),
-        findings=[
-            {
-                "number": number,
-                "record": record,
-                "link": _link(home, record.case, folder),
-                "mesh": record.evidence and _mesh_picture(record.evidence),
-            }
-            for number, (home, record) in enumerate(located)
-            if record.is_finding
-        ],
+        findings=findings,
+        groups=_alike(findings),
+        set_aside=tables.set_aside(records),
+        versions=sorted({record.version for record in records if record.version}),
         unsupported=_reasons([*records, *points]),
         benchmarks=tables.benchmarks(points),
         wrong_points=sum(point.is_finding for point in points),
@@ -71,6 +76,16 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
     path = folder / "report.html"
     write_whole(path, page)
     return path
+
+
+def _alike(findings: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """Findings that look alike: new ones first, silent ones before loud, then the most common."""
+    groups: dict[Any, list[dict[str, Any]]] = {}
+    for finding in findings:
+        r = finding["record"]
+        key = r.known is not None, FINDINGS.index(r.status), r.subject, r.group or finding["number"]
+        groups.setdefault(key, []).append(finding)
+    return [groups[key] for key in sorted(groups, key=lambda key: (*key[:2], -len(groups[key])))]
 
 
 def _link(home: Path, relative: str | None, folder: Path) -> str | None:

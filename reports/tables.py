@@ -11,6 +11,8 @@ from shardcheck.schema.record import Record
 COLUMN = ["subject", "world", "device"]
 # A cell of the matrix shows the gravest status among its records.
 _GRAVITY = ["unsupported", "pass", "error", "wrong", "hang", "crash"]
+_MOST_OPS = 64
+_OPERATOR = re.compile(r"(?:Operator )?aten\.[\w.]+")
 
 
 def record_frame(records: Sequence[Record]) -> pd.DataFrame:
@@ -44,9 +46,22 @@ def worst_ratios(frame: pd.DataFrame) -> pd.DataFrame:
     """The largest error over bound of each op (rows) in each column of the matrix."""
     known = frame.dropna(subset="worst_ratio")
     series = known["subject"].astype(str) + ", " + known["world"] + ", " + known["device"]
-    return known.assign(series=series).pivot_table(
+    table = known.assign(series=series).pivot_table(
         index="op", columns="series", values="worst_ratio", aggfunc="max", sort=False
     )
+    return table.loc[table.max(axis=1).rank(ascending=False, method="first") <= _MOST_OPS]
+
+
+def set_aside(records: Sequence[Record]) -> list[tuple[str, int, list[str]]]:
+    """Each reason with its cases and its ops, the most common first."""
+    rows = [
+        (_OPERATOR.sub("an operator", reason), record.op, count)
+        for record in records
+        for reason, count in record.set_aside.items()
+    ]
+    by_reason = pd.DataFrame(rows, columns=["reason", "op", "cases"]).groupby("reason", sort=False)
+    found = [(str(r), int(of["cases"].sum()), list(of["op"].unique())) for r, of in by_reason]
+    return sorted(found, key=lambda entry: -entry[1])
 
 
 def ratio_histogram(records: Sequence[Record]) -> list[int]:
@@ -54,8 +69,10 @@ def ratio_histogram(records: Sequence[Record]) -> list[int]:
 
 
 def drawn(records: Sequence[Record]) -> pd.DataFrame:
+    """Where ops are too many for a column each, they are counted by subject."""
+    by_op = len({record.op for record in records}) <= _MOST_OPS
     rows = [
-        (group, label, record.op, count)
+        (group, label, record.op if by_op else record.subject, count)
         for record in records
         for group, counts in record.drawn.items()
         for label, count in counts.items()

@@ -24,6 +24,7 @@ from shardcheck.sim.triage.findings import (
     shrink,
     with_needs,
 )
+from shardcheck.sim.triage.traits import needs_of
 from shardcheck.sim.verdict import Checker, Verdict
 
 
@@ -193,7 +194,6 @@ class Check:
         assert verdict.fault
         if known := self._known_as(verdict):
             known.repeats += 1
-            known.needs &= self._traits(verdict.case)
             self.tally.repeats += 1
             return None
         if self._is_not_its_own(verdict):
@@ -226,7 +226,7 @@ class Check:
             shrink(shrinker, checker, space)
         best, first = shrinker.best, shrinker.first
         assert best.fault
-        needs = self._traits(best.case) & self._traits(first.case)
+        needs = needs_of(self._traits(first.case), self._traits(best.case))
         if known := self._known_as(best):
             known.needs &= needs
             self._shrinker, self.tally.repeats = None, self.tally.repeats + 1

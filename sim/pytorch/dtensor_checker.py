@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -88,7 +89,7 @@ class DTensorChecker(OnGloo, TensorChecker):
         return not slips and super().may_change(case, other, space)
 
     def steps_to_shrink(self) -> Sequence[Callable[[Case], Iterator[Case]]]:
-        return [self._with_fewer_axes]
+        return [self._with_fewer_axes, _on_two_ranks]
 
     def _with_fewer_axes(self, case: Case) -> Iterator[Case]:
         """An axis can go only if the arguments that count past it follow."""
@@ -166,6 +167,16 @@ OUR_OPS = {name: adapted(call) for name, call in dtensor_calls.CALLS.items()}
 def _contiguous(case: Case) -> Case:
     inputs = map_arrays(case.inputs, lambda array: StridedArray.contiguous(array.values))
     return dataclasses.replace(case, inputs=inputs)
+
+
+def _on_two_ranks(case: Case) -> Iterator[Case]:
+    """Uneven or empty blocks stay so on fewer ranks only if a length changes too."""
+    if case.mesh.ndim == 1 and case.mesh.size > 2:
+        layouts = [x.replace(mesh=Mesh([2])) for x in all_layouts(case)]
+        split = {x.shape[axis] for x in layouts for axis in range(x.ndim) if x.splitters[axis]}
+        for old, new in itertools.product(sorted(split), (1, 3)):
+            shapes = ([min(n, new) if n == old else n for n in x.shape] for x in layouts)
+            yield relaid(case, [x.replace(shape=s) for x, s in zip(layouts, shapes, strict=True)])
 
 
 def _has_empty_blocks(case: Case) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.sim.pytorch.arrays import Tensor, to_numpy, to_torch
@@ -24,10 +25,14 @@ from shardcheck.sim.pytorch.whole import evaluate
 
 _OPS = {op.full_name: op for op in op_db}
 _MOST_SAMPLES_SEEN, _MOST_SAMPLES, _MOST_ELEMENTS = 400, 40, 4000
+_NO_AXIS = 99
 
 
-def dtypes_by_op(wanted: Sequence[str]) -> dict[str, list[str]]:
-    """Without the ops that take no tensor, draw random numbers or leave memory unset."""
+def listing(wanted: Sequence[str]) -> dict[str, tuple[list[str], bool]]:
+    """By op, its dtypes and whether it works element by element.
+
+    Without the ops that take no tensor, draw random numbers or leave memory unset.
+    """
     found = {}
     for name, op in _OPS.items():
         dtypes = [dtype for dtype in wanted if getattr(torch, dtype) in op.supported_dtypes("cpu")]
@@ -36,7 +41,7 @@ def dtypes_by_op(wanted: Sequence[str]) -> dict[str, list[str]]:
         if not dtypes or is_random or op.has_nondeterministic_output:
             continue
         if any(tensors for _, tensors in itertools.islice(_calls(name, dtypes[0]), 4)):
-            found[name] = dtypes
+            found[name] = dtypes, isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
     return found
 
 
@@ -54,9 +59,11 @@ def samples(name: str, dtype: str, seed: int) -> list[tuple[Any, list[HostArray]
     """Valid calls, with their axes marked."""
     seen = list(itertools.islice(_calls(name, dtype), _MOST_SAMPLES_SEEN))
     found: list[tuple[Any, list[HostArray]]] = []
+    sizes = [sum(x.numel() for x in tensors) for _, tensors in seen]
+    most = max(_MOST_ELEMENTS, 2 * min(sizes, default=0))
     for number in np.random.default_rng(seed).permutation(len(seen)):
         arguments, tensors = seen[number]
-        if not tensors or sum(x.numel() for x in tensors) > _MOST_ELEMENTS:
+        if not tensors or sizes[number] > most:
             continue
         with suppress(TypeError, RuntimeError):
             sample = _Sample(name, arguments, list(map(to_numpy, tensors)))
@@ -92,7 +99,7 @@ class _Sample:
         return None if isinstance(outputs, str) else [(y.shape, y.tobytes()) for y in outputs]
 
     def mark_axes(self) -> bool:
-        """A number is an axis if counting it from the other end changes nothing.
+        """A number is an axis if the op checks its range, and the other end names the same one.
 
         Returns whether the call is valid and gives one result every time.
         """
@@ -102,7 +109,10 @@ class _Sample:
         places = [p for part in self.arguments.values() for p in integer_places(part)]
         for holder, key in places:
             value = holder[key]
-            for extra in (extra for extra in (0, 1) if -ndim - extra <= value < ndim + extra):
+            extras = [extra for extra in (0, 1) if -ndim - extra <= value < ndim + extra]
+            holder[key] = -_NO_AXIS
+            is_checked, holder[key] = bool(extras) and self._outputs() is None, value
+            for extra in extras if is_checked else ():
                 holder[key] = value + (ndim + extra) * (1 if value < 0 else -1)
                 is_axis, holder[key] = self._outputs() == usual, value
                 if is_axis:

@@ -18,7 +18,7 @@ _NEEDS_VALUES = (
 _DECLINES = re.compile(
     r"not (yet |currently )?(implemented|supported)|unsupported|(does not|doesn't|do not) support"
     r"|only supports?|invalid scalar type|cannot use|(has to|must) be contiguous"
-    r"|^ProcessGroupGloo::\w+: invalid",
+    r"|^ProcessGroupGloo::\w+: invalid|got mixed torch.Tensor and DTensor|data is not allocated",
     re.IGNORECASE,
 )
 

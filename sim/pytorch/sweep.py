@@ -35,20 +35,26 @@ _SECONDS_A_CALL = 5.0
 _LOCAL_ON_PARTIALS = ("item",)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SweptOp(OpenOp):
+    is_pointwise: bool
+
+
 def swept_ops() -> dict[str, tuple[OpenOp, Callable[..., Any]]]:
     """By name: the op, and the subject's function for it."""
     return {
-        PREFIX + name: (_declare(name, dtypes), adapted(partial(_from_table, "call", name), True))
-        for name, dtypes in _ask("dtypes_by_op", _DTYPES).items()
+        PREFIX + name: (_declare(name, *facts), adapted(partial(_from_table, "call", name), True))
+        for name, facts in _ask("listing", _DTYPES).items()
     }
 
 
-def _declare(name: str, dtypes: Sequence[str]) -> OpenOp:
+def _declare(name: str, dtypes: Sequence[str], is_pointwise: bool) -> OpenOp:
     def spell(case: Case) -> str:
         names = [Name(f"input{i}") for i in range(len(case.layouts))]
         return f"{name}({spelled(*decode_call(case.args, names))})"
 
-    return OpenOp(
+    return _SweptOp(
+        is_pointwise=is_pointwise,
         name=PREFIX + name,
         summary=f"torch's {name}",
         operands=(),
@@ -79,6 +85,8 @@ def _on_wholes(store: Any, question: tuple[str, Any, Sequence[Arrays]]) -> Any:
 
 
 class SweepChecker(OpenChecker, DTensorChecker):
+    op: _SweptOp
+
     def draws(self, space: Space, seed: int) -> Iterator[Case]:
         @functools.cache
         def samples(dtype: str) -> list[Sample]:
@@ -96,7 +104,9 @@ class SweepChecker(OpenChecker, DTensorChecker):
 
         dtypes = [dtype for dtype in self.op.dtypes if dtype in space.dtypes]
         rng = np.random.default_rng([seed, zlib.crc32(self.op.name.encode())])
-        return sweep_cases(self.op.name, dtypes, samples, is_valid, space, rng)
+        # A block gets the same kernel as the whole, so NaN could show only that kernel's slips.
+        non_finite = not self.op.is_pointwise
+        return sweep_cases(self.op.name, dtypes, samples, is_valid, space, rng, non_finite)
 
     def _evaluate(self, case: Case, runs: Sequence[Arrays]) -> Sequence[Arrays | str]:
         decode_call(case.args, case.layouts)
@@ -110,6 +120,13 @@ class SweepChecker(OpenChecker, DTensorChecker):
         if self.op.label in _LOCAL_ON_PARTIALS and any(x.partial for x in case.layouts):
             return "on a Partial it gives the local term, by design"
         return super()._not_taken(case)
+
+    def excuse(self, verdict: Verdict, timeout: float) -> str | None:
+        assert verdict.fault
+        is_finite = not {"NaN", "infinity"} & self.traits(verdict.case, Space())
+        if is_finite or "LinAlgError" not in verdict.fault.check:
+            return None
+        return "torch promises nothing of linear algebra on NaN and infinities"
 
     def traits(self, case: Case, space: Space) -> frozenset[str]:
         from_end = any(axis < 0 for axis in axes_in(dict(case.args)))

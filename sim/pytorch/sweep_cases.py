@@ -67,9 +67,10 @@ def sweep_cases(
     is_valid: Callable[[Case], bool],
     space: Space,
     rng: np.random.Generator,
+    non_finite: bool,
 ) -> Iterator[Case]:
     failures = 0
-    for theme in itertools.cycle(_THEMES):
+    for theme in itertools.cycle(t for t in _THEMES if non_finite or t.values != "special"):
         drawing = _Drawing(theme, space, rng)
         known = samples(drawing.pick(dtypes) if theme.any_dtype else dtypes[0])
         # Later tries stay nearer to the sample, which is valid as it is.
@@ -100,6 +101,9 @@ class _Drawing:
             Layout(mesh, x.shape, placements if i == lead else self._beside(x, placements, mesh))
             for i, x in enumerate(arrays)
         ]
+        for i in range(1, len(arrays)):
+            # An op may read a number with item(), which gives a Partial's local term by design.
+            layouts[i] = layouts[i] if arrays[i].ndim else Layout(mesh, ())
         # Beside a Partial, an infinity would only show that rounding is not linear.
         is_pending = any(layout.partial for layout in layouts)
         kind = self.pick(("sample", "sample", "small", "ties")) if theme.values == "any" else ""

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardcheck.reference.layouts import copies, value_of
+from shardcheck.reference.layouts import block_shapes, collect, copies, value_of
 from shardcheck.reference.reductions import widen
 from shardcheck.schema.case import Case, StridedArray
 from shardcheck.schema.dtypes import DType, HostArray, is_inexact
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
-from shardcheck.sim.bounds import EXACT
+from shardcheck.sim.bounds import EXACT, Rounding
 from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.expectation import Expected
 from shardcheck.sim.input_noise import EQUAL_VALUES, Arrays, Operand, noise_bounds
@@ -119,6 +119,7 @@ class OpenChecker(TensorChecker):
         self, name: str, layout: Layout, blocks: Mapping[int, HostArray], expected: Expected
     ) -> tuple[Fault | None, float | None]:
         """Nothing says that such an op's replicas have the same bits, so each is judged alone."""
+        expected = self._with_room_for_terms(layout, blocks, expected)
         fault, ratio = judge_claim(name, layout, blocks, expected)
         if not fault or fault.check != "replicas":
             return fault, ratio
@@ -131,3 +132,19 @@ class OpenChecker(TensorChecker):
                     fault, blamed=tuple(ranks[turn] for ranks in sets)
                 ), ratio
         return None, ratio
+
+    @np.errstate(all="ignore")
+    def _with_room_for_terms(
+        self, layout: Layout, blocks: Mapping[int, HostArray], expected: Expected
+    ) -> Expected:
+        """Each term of a Partial sum is rounded, and may be far larger than the sum."""
+        bound, shapes = expected.bound, {rank: block.shape for rank, block in blocks.items()}
+        fits = layout.shape == expected.value.shape and shapes == block_shapes(layout)
+        adds = layout.partial and set(layout.partial.values()) <= {"sum", "avg"}
+        if bound is EQUAL_VALUES or not (fits and adds and is_inexact(expected.dtype)):
+            return expected
+        terms = np.abs(collect(layout, blocks).astype(np.complex128))
+        size = np.nan_to_num(value_of(layout, terms).astype(float), nan=0, posinf=0)
+        room = self.op.spread * Rounding.of(expected.dtype, None).u_out * size
+        limit = bound.limit + (room[..., None] if expected.dtype.kind == "c" else room)
+        return dataclasses.replace(expected, bound=dataclasses.replace(bound, limit=limit))

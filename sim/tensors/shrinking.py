@@ -180,8 +180,12 @@ def _relaid(
             layouts = list(case.layouts)
             if any(x.mesh != case.mesh for x in layouts):
                 return
+        is_permuted = edit is smaller_meshes and list(case.mesh.ranks) != sorted(case.mesh.ranks)
         for edited in edit(layouts):
             yield from (relaid(case, edited, from_end) for from_end in (False, True))
+            if is_permuted:
+                mesh = Mesh(edited[0].mesh.shape, edited[0].mesh.ranks[::-1])
+                yield relaid(case, [x.replace(mesh=mesh) for x in edited])
 
     return step
 

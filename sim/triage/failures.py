@@ -8,6 +8,8 @@ from shardcheck.sim.diagnosis import Fault
 
 # Past this, the op is broken in so many ways that more records would only bury the first.
 MOST_FAILURES = 8
+# Of those, the exceptions that every rank raises. They are loud, and must not crowd out the rest.
+_MOST_ERRORS = 4
 
 
 @dataclass
@@ -18,10 +20,15 @@ class Failure:
     needs: frozenset[str]
     # Whether each repeat costs a deadline or a restart.
     is_costly: bool
+    is_loud: bool
     # Later cases that had those traits: how many ran, failed this way, and were left out.
     ran: int = 0
     repeats: int = 0
     left_out: int = 0
+
+
+def _is_loud(fault: Fault) -> bool:
+    return fault.status == "error" and not fault.is_partial
 
 
 class Failures:
@@ -42,11 +49,12 @@ class Failures:
             is_of_kind = failure.check in checks and failure.detail == fault.detail
             if is_of_kind and (fault.detail or failure.needs <= traits):
                 return failure
-        return None
+        loud = [failure for failure in self.seen if failure.is_loud]
+        return loud[-1] if _is_loud(fault) and len(loud) >= _MOST_ERRORS else None
 
     def add(self, fault: Fault, needs: frozenset[str]) -> Failure:
         costly = fault.status == "crash" or fault.check == "deadline"
-        self.seen.append(Failure(fault.check, fault.detail, needs, costly))
+        self.seen.append(Failure(fault.check, fault.detail, needs, costly, _is_loud(fault)))
         return self.seen[-1]
 
     def is_worth_running(self, traits: frozenset[str]) -> bool:

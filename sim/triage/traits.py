@@ -13,6 +13,8 @@ _INCIDENTAL = {
     *("layouts differ by rank", "uneven shards, balanced"),
 }
 _VIEWS = {"Fortran order", "strided or transposed", "negative stride"}
+# A fault that needs one of these is one fault, however it shows.
+_DECISIVE = frozenset(("permuted ranks", "not contiguous", "out not contiguous"))
 _FAMILIES = {"i": "integers", "u": "integers", "b": "booleans", "c": "complex numbers"}
 _PLAIN = {"reduce": ("sum",), "function": ("add", "negative")}
 
@@ -22,6 +24,12 @@ def traits(case: Case, space: Space) -> frozenset[str]:
     if found & _VIEWS:
         found = found - _VIEWS | {"not contiguous"}
     return frozenset((*found, *_of_layouts(case), *_of_settings(case, space), *_of_dtype(case)))
+
+
+def needs_of(first: frozenset[str], smallest: frozenset[str]) -> frozenset[str]:
+    """Shrinking may bring traits of its own, such as an empty shard."""
+    both = first & smallest
+    return both & _DECISIVE or both
 
 
 def _of_layouts(case: Case) -> Iterator[str]:
