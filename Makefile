@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # A cluster keeps its own MPI: make test EXTRAS=dev
 EXTRAS ?= mpich,dev
+TORCH ?= torch==2.13.0
 RANKS ?= 8
 OUT ?= out
 
@@ -17,7 +18,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Both end a job that has run for this many seconds.
 export MPIEXEC_TIMEOUT ?= 1800
 
-.PHONY: report soak test lint kernels wheel-check install
+.PHONY: report soak test test-torch lint kernels wheel-check install
 
 # 100 cases of each op in each world, or on a slow machine as many as fit in the time.
 report: install
@@ -29,6 +30,12 @@ soak: install
 
 test: install
 	$(RUN) mpirun -n $(RANKS) pytest --junitxml=$(OUT)/junit.xml $(ARGS)
+
+# torch is optional, so its tests have an environment of their own.
+test-torch:
+	$(MAKE) install VENV=$(VENV)-torch EXTRAS=mpich,torch PINS="$(TORCH)"
+	$(abspath $(VENV))-torch/bin/pytest tests/pytorch examples/test_dtensor_op.py \
+	  --junitxml=$(OUT)/junit-torch.xml $(ARGS)
 
 lint: install
 	$(RUN) ruff check .
@@ -50,5 +57,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@

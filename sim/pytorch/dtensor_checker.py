@@ -19,12 +19,13 @@ from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
 from shardcheck.schema.layout_json import layout_to_json
 from shardcheck.schema.mesh import Mesh
+from shardcheck.schema.placements import Replicate, Shard
 from shardcheck.sim.diagnosis import Fault, diagnose
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.ops.moving import RESHARD
 from shardcheck.sim.pytorch import dtensor_calls
 from shardcheck.sim.pytorch.checker import CONTRACT, OnGloo
-from shardcheck.sim.pytorch.dtensor_rank import Step, on_dtensors, steps_of
+from shardcheck.sim.pytorch.dtensor_rank import Step, on_dtensors, reading_wholes, steps_of
 from shardcheck.sim.pytorch.dtensor_scripts import script_of_our_op
 from shardcheck.sim.strategies.tensor_cases import blocks_by_rank
 from shardcheck.sim.subjects.base import Subject
@@ -42,13 +43,22 @@ _MOST_STEPS = 6
 class DTensorChecker(OnGloo, TensorChecker):
     def cases(self, space: Space) -> SearchStrategy[Case]:
         # A DTensor has one set of strides for the whole, which its blocks must follow.
-        return super().cases(space).map(_contiguous)
+        return super().cases(space).map(_contiguous).map(_with_public_target)
 
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
         if reason := self._not_taken(case):
             self.require_valid(case)
             return Verdict(case, Fault("unsupported", "declined", reason))
-        return super().judge(case, timeout)
+        verdict = super().judge(case, timeout)
+        if not verdict.fault or verdict.fault.check not in ("block", "layout"):
+            return verdict
+        # Blocks that belie their placements count only where a program would see it.
+        expected = self._expect(case)
+        job = self._job(case, expected)
+        whole = dataclasses.replace(job, program=partial(reading_wholes, job.program))
+        outcome = self.world.run(whole, timeout)
+        fault = self._diagnose(outcome) or self._conclude(case, outcome, expected).fault
+        return verdict if fault and fault.status != "unsupported" else Verdict(case, fault)
 
     def _not_taken(self, case: Case) -> str | None:
         for layout in all_layouts(case):
@@ -167,6 +177,19 @@ OUR_OPS = {name: adapted(call) for name, call in dtensor_calls.CALLS.items()}
 def _contiguous(case: Case) -> Case:
     inputs = map_arrays(case.inputs, lambda array: StridedArray.contiguous(array.values))
     return dataclasses.replace(case, inputs=inputs)
+
+
+def _with_public_target(case: Case) -> Case:
+    """`redistribute` stays on one mesh, and makes no Partial."""
+    if case.op != RESHARD.name:
+        return case
+    source, target = all_layouts(case)
+    placements = [p if isinstance(p, Shard) else Replicate() for p in target.placements]
+    fitted = list(itertools.islice(itertools.cycle(placements), case.mesh.ndim))
+    args = {
+        "target": layout_to_json(source.replace(placements=fitted), case.mesh, with_shape=False)
+    }
+    return dataclasses.replace(case, args=args)
 
 
 def _on_two_ranks(case: Case) -> Iterator[Case]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -27,6 +28,7 @@ from shardcheck.schema.placements import Partial, Placement, Replicate, Shard
 from shardcheck.sim.pytorch.arrays import Tensor, to_numpy, to_torch
 
 _OUR_REDUCTIONS = {"product": "prod"}
+_reads_wholes = ContextVar("reads_wholes", default=False)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _as_block(tensor: Tensor, mesh: Mesh) -> Block:
     if isinstance(tensor, dt.DTensor):
         with suppress(InputError):
             layout, is_exact = _layout_of(tensor._spec, mesh)
-            if is_exact:
+            if is_exact and not _reads_wholes.get():
                 return Block(to_numpy(tensor.to_local()), layout)
         # Only torch can say what its private placements stand for.
         tensor = tensor.full_tensor()
@@ -105,6 +107,12 @@ def _layout_of(spec: Any, mesh: Mesh) -> tuple[Layout, bool]:
     is_public = all(type(p) in (dt.Shard, dt.Replicate, dt.Partial) for p in spec.placements)
     is_exact = is_public and spec.is_default_device_order(spec.shard_order)
     return Layout(mesh, spec.shape, list(map(convert, spec.placements))), is_exact
+
+
+def reading_wholes(program: Callable[[Any, Any], Any], store: Any, task: Any) -> Any:
+    """Runs a case, and reads its results with `full_tensor()` after all."""
+    _reads_wholes.set(True)
+    return program(store, task)
 
 
 def steps_of(program: Callable[[Any, Any], Any], mesh: Mesh, store: Any, task: Any) -> list[Step]:

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardcheck.schema.case import Case
+from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.errors import InputError, Unsupported
 from shardcheck.sim.input_noise import Arrays
 from shardcheck.sim.ops.base import Space
@@ -20,6 +22,7 @@ from shardcheck.sim.pytorch.dtensor_checker import DTensorChecker, adapted
 from shardcheck.sim.pytorch.dtensor_scripts import script_of_torch_op
 from shardcheck.sim.pytorch.sweep_cases import Sample, sweep_cases
 from shardcheck.sim.pytorch.whole import NoAnswer, apart, evaluate
+from shardcheck.sim.simplify import with_values
 from shardcheck.sim.tensors.open_checker import OpenChecker, OpenOp
 from shardcheck.sim.triage.neighbours import Neighbour
 from shardcheck.sim.verdict import Verdict
@@ -31,6 +34,8 @@ _DTYPES = ("float32", "int64", "complex64", "bool", "float64")
 _TABLE = "shardcheck.sim.pytorch.op_db"
 # Plain torch takes milliseconds on these sizes, unless it is in an endless loop.
 _SECONDS_A_CALL = 5.0
+# Of error over bound. The same error in float64 is half a billion times further past it.
+_NEAR_MISS = 1000
 # On a Partial, torch gives the rank's own term on purpose.
 _LOCAL_ON_PARTIALS = ("item",)
 
@@ -123,10 +128,17 @@ class SweepChecker(OpenChecker, DTensorChecker):
 
     def excuse(self, verdict: Verdict, timeout: float) -> str | None:
         assert verdict.fault
-        is_finite = not {"NaN", "infinity"} & self.traits(verdict.case, Space())
-        if is_finite or "LinAlgError" not in verdict.fault.check:
-            return None
-        return "torch promises nothing of linear algebra on NaN and infinities"
+        case, check = verdict.case, verdict.fault.check
+        if "LinAlgError" in check and {"NaN", "infinity"} & self.traits(case, Space()):
+            return "torch promises nothing of linear algebra on NaN and infinities"
+        if _is_near_miss(verdict):
+            # The bound is statistical. Rounding shrinks with the precision, and a fault does not.
+            wide = with_values(case, _as_float64, keep_dtype=False)
+            with suppress(InputError):
+                again = self.judge(wide, timeout)
+                if not again.fault or _is_near_miss(again):
+                    return "an error near its bound, which shrinks with the precision"
+        return None
 
     def traits(self, case: Case, space: Space) -> frozenset[str]:
         from_end = any(axis < 0 for axis in axes_in(dict(case.args)))
@@ -156,3 +168,12 @@ class SweepChecker(OpenChecker, DTensorChecker):
             return None
         wholes = self.with_bounds(case, self._expect(case)).outputs
         return script_of_torch_op(self.op.label, verdict, op, wholes)
+
+
+def _is_near_miss(verdict: Verdict) -> bool:
+    is_of_values = verdict.fault and verdict.fault.check == "values"
+    return bool(is_of_values) and 1 < (verdict.ratio or 0) < _NEAR_MISS
+
+
+def _as_float64(values: HostArray) -> HostArray:
+    return values.astype(np.float64) if values.dtype == np.float32 else values

@@ -11,6 +11,7 @@ _FIRST_ROUND = 0.5
 # Each check could have about so many more turns.
 _TURNS = 3
 _SHORTEST_TURN = 0.2
+_FIRST_CASES = 30
 
 
 def take_turns(checks: Sequence[Check], until: float, turn: Callable[[Check, float], None]) -> int:
@@ -35,4 +36,6 @@ def _promise(check: Check) -> float:
     """Faults cluster, and a case that is refused or repeats a known failure shows nothing new."""
     tally = check.tally
     useful = (tally.cases - tally.repeats + 0.1) / (tally.drawn + 1)
-    return useful * math.sqrt(1 + tally.silent_findings) / (tally.drawing_seconds + 0.01)
+    # The first cases each try something new, such as another kind of placement.
+    fresh = 1 + _FIRST_CASES / (tally.drawn + 1)
+    return useful * fresh * math.sqrt(1 + tally.silent_findings) / (tally.drawing_seconds + 0.01)

@@ -170,3 +170,19 @@ def test_a_full_disk_keeps_the_finished_records():
     report = shardcheck("report", "out")
     assert (report.returncode, "cut off" in report.stderr) == (0, True)
     assert "1 pass" in report.stdout
+
+
+UNRULY = [*SHARDCHECK, "run", "--subject", "planted:UNRULY", "--ranks", 1, "--examples", 4, *HOST]
+
+
+@pytest.mark.long_command("env", "SHARDCHECK_MEMORY=0.5", *UNRULY, "--world", "sim", "--timeout", 3)
+def test_an_unruly_subject_gets_clear_records_and_the_run_goes_on(done):
+    found = {r["op"]: (r["status"], r["message"]) for r in records()}
+    assert found["scan"] == ("wrong", "rank 0: returned a value of type dict, expected an array")
+    assert found["all_reduce"] == ("pass", None)
+    for op, status, cause in (
+        ("broadcast", "hang", "in prints_without_end"),
+        ("all_gather", "crash", "out of memory"),
+    ):
+        assert (found[op][0], cause in found[op][1]) == (status, True)
+    assert (done.returncode, len(done.stdout) < 10_000) == (1, True)

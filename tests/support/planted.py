@@ -82,3 +82,30 @@ def says_so_and_spins(comm, x, root):
 
 
 FINISHES_ONE_OP = {"all_reduce": right, "broadcast": says_so_and_spins}
+
+
+def has_three_faults(comm, x, reduce):
+    if reduce == "min":
+        raise KeyError(reduce)
+    if x.dtype.kind == "i":
+        x = np.asarray(x // 2 * 2)
+    return right(comm, np.ravel(x, order="K").reshape(x.shape), reduce)
+
+
+def prints_without_end(comm, x, root):
+    while True:
+        print("x" * 1000)
+
+
+def hoards_memory(comm, x, axis):
+    held = []
+    while True:
+        held.append(np.ones(2**22))
+
+
+UNRULY = {
+    "scan": lambda comm, x: {"result": x},
+    "broadcast": prints_without_end,
+    "all_gather": hoards_memory,
+    "all_reduce": right,
+}

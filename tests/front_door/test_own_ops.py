@@ -1,0 +1,184 @@
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import ROOT, records, run, shardcheck
+from hypothesis import strategies as st
+
+import shardcheck as sc
+
+EXAMPLES = ROOT / "examples"
+WITHOUT_TORCH = [path for path in EXAMPLES.glob("test_*.py") if "torch" not in path.read_text()]
+
+
+def finding(op, **settings):
+    with pytest.raises(sc.Finding) as caught:
+        sc.check(op, device="host", **settings)
+    return caught.value.record
+
+
+def saved(record):
+    return json.loads(Path("out", record.case).read_text())
+
+
+@pytest.mark.long_command(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *WITHOUT_TORCH)
+def test_the_examples_pass(done):
+    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout
+
+
+def test_the_tutorial_finds_its_bug_and_passes_once_mended():
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    first, mended = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    shown = re.search(r"```text\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    Path("test_mean.py").write_text(first)
+    with pytest.raises(sc.Finding) as caught:
+        runpy.run_path("test_mean.py")["test_global_mean"]()
+    printed = str(caught.value).splitlines()
+    assert printed[0].partition(" s: ")[2] == shown[0].partition(" s: ")[2]
+    assert printed[1:-2] == shown[1:-2]
+    Path("test_mean.py").write_text(
+        first.replace("\n\nGLOBAL_MEAN", f"\n\n{mended}\n\nGLOBAL_MEAN")
+    )
+    runpy.run_path("test_mean.py")["test_global_mean"]()
+
+
+def test_a_closure_with_strategies_works_in_both_worlds(world):
+    limit = 3
+
+    def rotate(comm, x, shift):
+        return comm.allgather(x.copy())[(comm.rank - min(shift, limit)) % comm.size]
+
+    def reference(xs, shift):
+        return [xs[(rank - shift) % len(xs)] for rank in range(len(xs))]
+
+    def op(most):
+        return sc.rank_op(rotate, reference, "n 2", arguments={"shift": st.integers(0, most)})
+
+    assert sc.check(op(limit), world=world, device="host", ranks=3, examples=20).cases == 20
+    record = finding(op(9), world=world, ranks=3)
+    case = saved(record)
+    assert (record.op, case["args"], case["mesh"]["shape"]) == ("rotate", {"shift": 4}, [2])
+    assert case["inputs"][0][0]["shape"] == [1, 2]
+
+
+def test_the_command_line_checks_and_replays_an_own_op():
+    source = (EXAMPLES / "test_collective.py").read_text()
+    Path("mine.py").write_text(source.replace("scale * sum(", "sum("))
+    flags = ["--subject", "mine.py:MEAN_OF_ROWS", "--world", "sim", "--device", "host"]
+    assert shardcheck("run", *flags, "--examples", 30).returncode == 1
+    (record,) = records()
+    assert (record["op"], record["nearest"]) == ("mean_of_rows", "passes with scale=1")
+    assert shardcheck(*shlex.split(record["replay"])[1:]).returncode == 1
+    assert shardcheck("run", *flags, "--examples", 30, "--only", "scale=1").returncode == 0
+
+
+def norm(comm, x, error=0.0):
+    total = sum(comm.allgather(np.square(x).sum(axis=0)))
+    return np.sqrt(total) * x.dtype.type(1 + error)
+
+
+def norm_reference(xs):
+    return np.linalg.norm(np.concatenate(xs), axis=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float32", 2e-5), ("float64", 1e-13), ("float16", 0.1)]
+)
+def test_the_bound_lets_rounding_pass_and_little_more(dtype, error):
+    op = sc.rank_op(norm, norm_reference, "n* d", dtypes=[dtype])
+    assert 0 < sc.check(op, device="host", examples=60).worst_ratio < 1
+    assert finding(op, error=[error], ranks=2).check == "values"
+
+
+def test_one_result_for_all_ranks_must_have_the_same_bits():
+    def in_own_order(comm, x):
+        return sum(np.roll(comm.allgather(x), comm.rank, axis=0))
+
+    assert finding(sc.rank_op(in_own_order, sum, "n"), ranks=3).check == "replicas"
+    by_rank = sc.rank_op(in_own_order, lambda xs: [sum(xs)] * len(xs), "n")
+    assert sc.check(by_rank, device="host", ranks=3, examples=40).cases == 40
+
+
+def test_values_and_arguments_may_follow_the_lengths():
+    def pick(comm, table, ids, k):
+        assert 0 <= k < len(table)
+        return table[np.minimum(ids, 2)], np.int64(k)
+
+    op = sc.rank_op(
+        pick,
+        lambda tables, ids, k: [(t[i], np.int64(k)) for t, i in zip(tables, ids, strict=True)],
+        "rows d, n",
+        arguments={"k": lambda rows: range(rows)},
+        values={1: lambda rng, table, ids: rng.integers(max(1, table[0]), size=ids)},
+    )
+    record = finding(op)
+    table, ids = saved(record)["inputs"][0]
+    assert (record.check, table["shape"], ids["dtype"]) == ("values", [4, 1], "int64")
+
+
+def test_a_function_on_blocks_is_held_to_its_layout():
+    example = runpy.run_path(str(EXAMPLES / "test_sharding_rule.py"))
+    record = finding(sc.tensor_op(example["on_blocks"], example["squared_norms"], "n d"))
+    assert record.needs == ("Partial",)
+    assert saved(record)["layouts"] == [{"shape": [1, 1], "map": [-1, -1], "partial": {"0": "sum"}}]
+
+
+def test_a_kernel_s_missing_barrier_is_found():
+    example = runpy.run_path(str(EXAMPLES / "test_cuda_kernel.py"))
+    racy = sc.gpu.CudaKernel(
+        example["SOURCE"].replace("__syncthreads();", ""), "sum_of_squares", [2]
+    )
+
+    def squares(comm, x):
+        racy(1, 64, x.copy(), np.int32(x.size), total := np.empty((), np.float32))
+        return total
+
+    op = sc.rank_op(squares, lambda xs: [x @ x for x in xs], "n", dtypes=["float32"])
+    assert re.search("KernelFault.*shared memory", finding(op, ranks=1).message)
+
+
+def test_nan_is_drawn_on_request():
+    def largest(comm, x):
+        return np.fmax.reduce(comm.allgather(x))
+
+    assert sc.check(sc.rank_op(largest, np.maximum.reduce, "n"), device="host", examples=40).cases
+    assert "NaN" in finding(sc.rank_op(largest, np.maximum.reduce, "n", non_finite=True)).needs
+
+
+def test_a_reference_that_always_raises_is_named():
+    with pytest.raises(sc.Unsupported, match="the reference raised ZeroDivisionError"):
+        sc.check(sc.rank_op(norm, lambda xs: 1 / 0, "n"), device="host", examples=5)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: sc.rank_op(norm, None, "n"), "the reference must be a function"),
+        (lambda: sc.rank_op(norm, sum, [3]), "shapes must be text"),
+        (lambda: sc.rank_op(norm, sum, "n-1"), "invalid axis 'n-1'"),
+        (lambda: sc.tensor_op(norm, sum, "n*"), "differs by rank"),
+        (lambda: sc.rank_op(norm, sum, "n", error=[0]), "go in `arguments`"),
+        (lambda: sc.rank_op(norm, sum, "n", arguments={"error": lambda m: [m]}), "ask for 'm'"),
+        (lambda: sc.rank_op(norm, sum, "n", arguments={"error": [norm]}), "must be plain data"),
+        (lambda: sc.rank_op(norm, sum, "n", values={0: sum}), "leave one out"),
+        (lambda: sc.rank_op(norm, sum, "n, n, n"), r"callable as norm\(comm, input0"),
+    ],
+)
+def test_a_bad_declaration_names_its_cause(make, cause):
+    with pytest.raises(sc.InputError, match=cause):
+        sc.check(make(), device="host")
+
+
+def test_without_torch_its_subjects_are_unsupported():
+    program = (
+        "import sys; sys.modules['torch'] = None; from shardcheck.cli import main; sys.exit(main())"
+    )
+    for subject in "torch-gloo", "torch-dtensor":
+        done = run([sys.executable, "-c", program, "run", "--subject", subject])
+        assert (done.returncode, "torch extra" in done.stdout) == (2, True)
+        assert {r["status"] for r in records()} == {"unsupported"}

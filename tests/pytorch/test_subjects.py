@@ -1,0 +1,138 @@
+"""A quick seeded part of both torch subjects. The faults are those of torch 2.13.0."""
+
+import ast
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from commands import SHARDCHECK, records, run, shardcheck
+
+import shardcheck as sc
+from shardcheck.sim.pytorch.dtensor_calls import CALLS
+from shardcheck.sim.subjects.load import load_subject
+
+DTENSOR = [*SHARDCHECK, "run", "--subject", "torch-dtensor", "--ranks", 4]
+GLOO = [*SHARDCHECK, "run", "--subject", "torch-gloo", "--ranks", 3]
+
+
+def findings():
+    return [r for r in records() if r["status"] not in ("pass", "unsupported")]
+
+
+def the(op, status, *needs):
+    return next(
+        r
+        for r in findings()
+        if (r["op"], r["status"]) == (op, status) and {*needs} <= {*r["needs"]}
+    )
+
+
+def script(record, *changes):
+    """Runs it with each change made, as a stand-in for a mended torch."""
+    source = Path("out", record["repro"]).read_text()
+    nodes = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]
+    imported = {(getattr(n, "module", None) or n.names[0].name).partition(".")[0] for n in nodes}
+    assert imported - sys.stdlib_module_names == {"torch"}
+    assert "torch.testing" not in source
+    for old, new in changes:
+        assert old in source
+        source = source.replace(old, new)
+    Path("script.py").write_text(source)
+    done = run([sys.executable, "script.py"])
+    assert ("got" in done.stdout, "expected" in done.stdout) == (True, True), done.stderr
+    return done
+
+
+@pytest.mark.long_command(
+    *DTENSOR, "cumsum", "*.mse_loss", "max.*no_dim", "norm.inf", "--examples", 60
+)
+def test_dtensor_s_faults_are_found_shrunk_and_shown_by_their_scripts(done):
+    assert (done.returncode, done.stderr) == (1, "")
+    assert all(r["confirmed"] and r["version"].startswith("torch 2.13") for r in findings())
+
+    cumsum = the("cumsum", "wrong", "negative axis")
+    assert [r["op"] for r in findings()].count("cumsum") == 1
+    assert (cumsum["nearest"], cumsum["evidence"]["mesh_shape"]) == ("passes with axis=0", [2])
+    assert script(cumsum).returncode == 1
+    assert script(cumsum, ("axis=-1", "axis=0")).returncode == 0
+
+    loss = the("nn.functional.mse_loss", "wrong", "uneven shards")
+    assert loss["nearest"] == "passes with even shards"
+    assert script(loss).returncode == 1
+    assert script(loss, ("[Shard(0)]", "[Replicate()]")).returncode == 0
+
+    assert script(the("norm.inf", "wrong", "Partial")).returncode == 1
+
+    hang = the("max.reduction_no_dim", "hang", "an empty shard")
+    assert "rank 0 waits in Gloo" in hang["evidence"]["notes"][-1]
+    shown = script(hang)
+    assert (shown.returncode, "rank 0: expected a result, got none" in shown.stdout) == (1, True)
+    assert shardcheck(*shlex.split(hang["replay"])[1:]).returncode == 1
+    assert [r["status"] for r in records("out/replay")] == ["hang"]
+
+
+@pytest.mark.long_command(*DTENSOR, "cummax", "sort", "flip", "softmax", "unbind", "--examples", 80)
+def test_a_fault_of_resharding_is_reported_once_and_refusals_not_at_all(done):
+    assert [(r["op"], r["needs"]) for r in findings()] == [("reshard", ["permuted ranks"])]
+    (record,) = findings()
+    assert (record["evidence"]["mesh_ranks"], script(record).returncode) == ([1, 0], 1)
+    assert script(record, ('"cpu", [1, 0]', '"cpu", [0, 1]')).returncode == 0
+    ran_into_it = [r for r in records() if "runs into a fault of reshard" in r["set_aside"]]
+    assert [r["status"] for r in ran_into_it][:2] == ["pass", "pass"]
+    refusals = [text for r in records() if r["op"] == "unbind" for text in r["set_aside"]]
+    assert any("unbind along the sharded dimension" in text for text in refusals)
+
+
+RIGHT = [
+    "abs",
+    "lgamma",
+    "linalg.det",
+    "mm",
+    "std",
+    "var_mean",
+    "logsumexp",
+    "nn.functional.kl_div",
+]
+
+
+@pytest.mark.long_command(
+    *DTENSOR, *RIGHT, "floor", "eq", "fft.fftshift", "--examples", 26, "--mesh", 2
+)
+def test_rounding_and_ties_raise_no_alarm(done):
+    assert [(r["op"], r["status"]) for r in records() if r["status"] != "pass"] == []
+    assert (len(records()), max(r["worst_ratio"] or 0 for r in records()) > 0) == (11, True)
+
+
+@pytest.mark.long_command(*GLOO, "--examples", 25)
+def test_gloo_s_faults_are_found(done):
+    assert len({r["op"] for r in records()}) == 14
+    for op, mended in (
+        ("all_reduce", "got = all_reduce(group, x"),
+        ("broadcast", "got = broadcast(group, x"),
+    ):
+        record = the(op, "wrong", "not contiguous")
+        assert record["nearest"] == "passes with contiguous inputs"
+        assert script(record).returncode == 1
+        assert script(record, (mended, f"{mended}.contiguous()")).returncode == 0
+    views = {"not contiguous", "out not contiguous"}
+    assert {r["op"] for r in findings() if not views & {*r["needs"]}} <= {"sparse_all_reduce"}
+
+
+def test_the_sweep_is_wide_and_leaves_out_random_ops():
+    names = {op.label for op in load_subject("torch-dtensor", [])._ops.values()}
+    assert len(names) > 600
+    assert not names & {"randn_like", "nn.functional.dropout", "bernoulli", "empty_like", "arange"}
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_torch_means_by_each_of_our_ops_what_we_do(op):
+    """On one rank nothing is distributed, so a difference would be the table's."""
+    record = sc.check(op, "torch-dtensor", mesh="1", partial=[None], examples=15)
+    assert record.cases > 5
+    assert "differs" not in str(record.set_aside) or op.startswith("matmul")
+
+
+def test_torch_needs_real_processes():
+    with pytest.raises(sc.InputError, match="cannot run in the sim world"):
+        sc.check("all_reduce", "torch-gloo", world="sim")

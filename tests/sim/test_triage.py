@@ -1,0 +1,154 @@
+"""Distinct failures, their nearest passes, confirmation, and the sharing of time."""
+
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import planted
+import pytest
+
+import shardcheck as sc
+from shardcheck.output.folder import ResultsFolder
+from shardcheck.output.recording import Recorder
+from shardcheck.sim.check import Check
+from shardcheck.sim.checkers import checker_for
+from shardcheck.sim.diagnosis import Fault
+from shardcheck.sim.ops import OPS
+from shardcheck.sim.search import Budget
+from shardcheck.sim.space import space_for
+from shardcheck.sim.tally import Tally
+from shardcheck.sim.triage.failures import Failures
+from shardcheck.sim.triage.schedule import take_turns
+from shardcheck.sim.worlds.choose import open_world
+
+
+def all_records(op, function, examples=100, **fields):
+    subject = sc.Subject("mine", {op: function}, **fields)
+    checker = checker_for(OPS[op], subject, open_world("sim", 1), "host")
+    recorder = Recorder(checker, ResultsFolder(Path("out")), str)
+    check = Check(checker, recorder, space_for(checker, 4, None), Budget(examples))
+    while check.find():
+        pass
+    check.conclude()
+    return check.records
+
+
+def finding(*arguments, **settings):
+    with pytest.raises(sc.Finding) as caught:
+        sc.check(*arguments, device="host", **settings)
+    return caught.value.record
+
+
+def test_each_of_three_faults_in_one_op_gets_one_record():
+    found = all_records("all_reduce", planted.has_three_faults, dtypes=["float32", "int64"])
+    assert sorted((r.status, r.check, r.nearest) for r in found) == [
+        ("error", "KeyError", "passes with reduce='sum'"),
+        ("wrong", "values", "passes with contiguous inputs"),
+        ("wrong", "values", "passes with float32"),
+    ]
+    assert {"not contiguous", "integers"} <= {need for r in found for need in r.needs}
+    assert [r.confirmed for r in found] == [True] * 3
+    assert [r.cases for r in found] == [100, 0, 0]
+    assert sorted(r.found_after for r in found) == [r.found_after for r in found]
+
+
+def test_one_fault_under_every_dtype_and_reduction_is_one_record():
+    def doubles_on_rank_1(comm, x, root):
+        y = planted.everyones(comm, x)[root]
+        return np.asarray(y == 0).astype(x.dtype) if comm.rank == 1 else y
+
+    (record,) = all_records("broadcast", doubles_on_rank_1)
+    assert (record.needs, record.group) == ((), "values: any input")
+    assert record.nearest == "passes with 1 rank"
+
+
+def test_a_negative_axis_is_named():
+    def cumsum(comm, x, axis):
+        if sc.Shard(axis) in x.layout.placements and axis >= 0:
+            whole = sc.dist.from_local(
+                sc.gpu.Group(comm), x.local, x.layout.mesh, x.layout.placements, x.layout.shape
+            )
+            return sc.dist.cumsum(whole, axis)
+        return sc.Block(x.local.cumsum(axis), x.layout)
+
+    record = finding("cumsum", cumsum, dtypes=["float32"], partial=[None], split=["chunk"], ranks=2)
+    assert (record.nearest, record.needs) == ("passes with axis=0", ("Shard", "negative axis"))
+
+
+def test_a_wrong_result_that_does_not_recur_is_reported_as_such():
+    calls = []
+
+    def wrong_once(comm, x):
+        calls.append(None)
+        return planted.right(comm, x, "sum") + (len(calls) == 1)
+
+    record = finding("all_reduce", wrong_once, dtypes=["float32"], ranks=1)
+    assert record.confirmed is False
+    assert "did not recur" in record.describe()
+
+
+@pytest.mark.real_mpi
+def test_a_deadline_that_was_missed_only_once_is_no_finding(tmp_path):
+    def slow_once(comm, x, mark=tmp_path / "was slow"):
+        if not mark.exists():
+            mark.touch()
+            time.sleep(3)
+        return x.copy()
+
+    record = sc.check(
+        "broadcast", slow_once, world="mpi", device="host", ranks=1, examples=5, timeout=1
+    )
+    assert (record.status, record.cases) == ("pass", 4)
+    assert record.set_aside == {"failed once, and not again on fresh processes": 1}
+
+
+def test_refusals_are_counted_by_reason():
+    def picky(comm, x, root):
+        if root:
+            raise NotImplementedError(f"root {root} is not the first")
+        return planted.everyones(comm, x)[0]
+
+    (record,) = all_records("broadcast", picky)
+    assert record.set_aside == {"NotImplementedError: root N is not the first": record.declined}
+
+
+def test_cases_that_would_repeat_a_crash_are_mostly_left_out():
+    failures, strided = Failures(), frozenset(["not contiguous"])
+    crash = failures.add(Fault("crash", "crash", ""), strided)
+    ran = 0
+    for _ in range(200):
+        assert failures.is_worth_running(frozenset())
+        if failures.is_worth_running(strided):
+            ran, crash.repeats = ran + 1, crash.repeats + 1
+    assert ran == 3
+
+
+def test_loud_errors_do_not_crowd_out_a_wrong_result():
+    failures = Failures()
+    for line in range(20):
+        error = Fault("error", "KeyError", "", detail=f"raised at {line}")
+        if not failures.like(error, frozenset()):
+            failures.add(error, frozenset())
+    assert (len(failures.seen), failures.is_full) == (4, False)
+    assert failures.like(Fault("wrong", "values", ""), frozenset()) is None
+
+
+def test_time_goes_to_ops_that_take_their_cases_and_have_shown_faults(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(
+        "shardcheck.sim.triage.schedule.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
+    refusing, plain, faulty = (SimpleNamespace(tally=Tally(), is_over=False) for _ in range(3))
+    faulty.tally.silent_findings = 3
+
+    def turn(check, until):
+        while now[0] < until:
+            now[0] += 0.01
+            check.tally.drawn += 1
+            check.tally.cases += check is not refusing
+            check.tally.drawing_seconds += 0.01
+
+    assert take_turns([refusing, plain, faulty], 60, turn) == 0
+    assert refusing.tally.drawn == pytest.approx(1000, abs=2)
+    assert faulty.tally.drawn > 1.5 * plain.tally.drawn > 1.5 * refusing.tally.drawn
