@@ -50,7 +50,8 @@ def diagnose(outcome: Outcome) -> Fault | None:
     place = f" at {first.frames[0]}" if first.frames else ""
     message, notes = f"{name_ranks(alike)} raised {first}{place}", _tracebacks(outcome.failures)
     if not outcome.stalls:
-        partial = bool(outcome.results)
+        # A rank outside the mesh returns None.
+        partial = any(result is not None for result in outcome.results.values())
         return Fault("error", first.type_name, message, raisers, notes, _origin(first), partial)
     message += f", which left {name_ranks(outcome.stalls)} waiting"
     notes = (*notes, _waits(outcome))

@@ -68,6 +68,7 @@ def weight(case: Case) -> tuple[int, ...]:
         len(case.args["steps"]) if case.op == "chain" else 0,
         sum(array.values.size for array in arrays),
         layouts_weight(all_layouts(case)),
+        case.mesh.ndim,
         len(arrays),
         sum(sum(array.shape) for array in arrays),
         sum(not array.is_contiguous for array in arrays),

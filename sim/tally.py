@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from shardcheck.sim.coverage import Coverage
 
 _MOST_REASONS = 8
+_NUMBERS = re.compile(r"(?<![\w^])\d+(, \d+)*(?![\w^])")
 
 
 @dataclass
@@ -27,6 +28,6 @@ class Tally:
     drawing_seconds: float = 0.0
 
     def put_aside(self, reason: str) -> None:
-        reason = re.sub(r"\b\d+\b", "N", reason.partition("\n")[0])[:200]
+        reason = _NUMBERS.sub("N", reason.partition("\n")[0])[:200]
         is_new = reason not in self.set_aside and len(self.set_aside) >= _MOST_REASONS
         self.set_aside["other reasons" if is_new else reason] += 1

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from shardcheck.schema.case import Case
+from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.ops.base import Op
 from shardcheck.sim.pytorch import torch_version
 from shardcheck.sim.pytorch.refusals import sorting_out_refusals
 from shardcheck.sim.pytorch.scripts import run_script
 from shardcheck.sim.subjects.base import Contract, Subject
 from shardcheck.sim.verdict import Checker, Verdict
-from shardcheck.sim.worlds.base import World
+from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, World
 from shardcheck.sim.worlds.forked.crew import the_server
 from shardcheck.sim.worlds.forked.world import gloo_world
 
@@ -28,6 +30,16 @@ class OnGloo(Checker):
     def __init__(self, op: Op, subject: Subject, world: World, device: str) -> None:
         super().__init__(op, subject, gloo_world(), device)
         self._program = partial(sorting_out_refusals, self._rank_program(self._program))
+
+    def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
+        if reason := self._not_taken(case):
+            self.require_valid(case)
+            return Verdict(case, Fault("unsupported", "declined", reason))
+        return super().judge(case, timeout)
+
+    @abstractmethod
+    def _not_taken(self, case: Case) -> str | None:
+        """Why torch has no such call, if so."""
 
     def _prepare(self) -> None:
         """What a rank would import, every new one would import again."""

@@ -46,9 +46,6 @@ class DTensorChecker(OnGloo, TensorChecker):
         return super().cases(space).map(_contiguous).map(_with_public_target)
 
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
-        if reason := self._not_taken(case):
-            self.require_valid(case)
-            return Verdict(case, Fault("unsupported", "declined", reason))
         verdict = super().judge(case, timeout)
         if not verdict.fault or verdict.fault.check not in ("block", "layout"):
             return verdict

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from hypothesis.strategies import SearchStrategy
 
 from shardcheck.reference.mesh import groups
-from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays
+from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays, tensors_in
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.diagnosis import Fault, diagnose
@@ -25,6 +26,7 @@ from shardcheck.sim.pytorch.scripts import REPORT, script_of, tensor_source
 from shardcheck.sim.repro.source import exact_literal, limit_literal, with_helpers
 from shardcheck.sim.verdict import Verdict
 from shardcheck.sim.worlds.base import Outcome
+from shardcheck.sim.worlds.forked.world import gloo_world
 
 _VIEW = '''
 def view(values, strides):
@@ -92,6 +94,19 @@ class GlooChecker(OnGloo, GroupChecker):
     def cases(self, space: Space) -> SearchStrategy[Case]:
         return GroupChecker.cases(self, space).map(_with_forward_strides)
 
+    @property
+    def shrinks_choices(self) -> bool:
+        """Nothing else shrinks the shape of a sparse tensor."""
+        return self.op.operand_type is list
+
+    def _not_taken(self, case: Case) -> str | None:
+        for x in (x for x in tensors_in(case.inputs) if isinstance(x, SparseTensor)):
+            if math.prod(max(side, 1) for side in x.shape) >= 2**63:
+                return "torch has no tensor of 2^63 elements"
+            if x.dtype.kind == "b":
+                return "torch does not add sparse booleans"
+        return None
+
     def _expect(self, case: Case) -> Any:
         if any(array.offset for array in arrays_in(case.inputs)):
             raise InputError("torch has no negative strides")
@@ -100,6 +115,9 @@ class GlooChecker(OnGloo, GroupChecker):
     def _diagnose(self, outcome: Outcome) -> Fault | None:
         """Each rank's own tensor may be one that Gloo refuses. The call is then not valid."""
         refusals = {r: f for r, f in outcome.failures.items() if f.kind == "declined"}
+        if refusals and "destinations" in self.op.arguments:
+            # A send that went out before its receive was refused would meet the next case's.
+            gloo_world().close()
         return diagnose(Outcome(failures=refusals) if refusals else outcome)
 
     def script(self, verdict: Verdict) -> str | None:

@@ -43,9 +43,10 @@ class Failures:
 
     def like(self, fault: Fault, traits: frozenset[str]) -> Failure | None:
         """One exception is one failure, whether or not it leaves others waiting."""
-        # A wrong value that happens to stay within its bound shows as replicas that differ.
-        checks = (fault.check, "values") if fault.check == "replicas" else (fault.check,)
         for failure in self.seen:
+            # Where the values happen to come out right, their fault still shows in these ways.
+            is_symptom = fault.check == "replicas" or (fault.check == "memory" and failure.needs)
+            checks = (fault.check, "values") if is_symptom else (fault.check,)
             is_of_kind = failure.check in checks and failure.detail == fault.detail
             if is_of_kind and (fault.detail or failure.needs <= traits):
                 return failure
