@@ -16,7 +16,7 @@ from shardcheck.schema.layout import Layout
 from shardcheck.schema.layout_json import layout_to_json
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.validate import integer
-from shardcheck.sim.ops.computing import COMPUTING_OPS
+from shardcheck.sim.ops.computing import COMPUTING_OPS, functions_for
 from shardcheck.sim.ops.moving import MOVING_OPS, RESHARD
 from shardcheck.sim.ops.tensor_op import Call, Meaning, Shape, TensorOp
 from shardcheck.sim.strategies.layouts import Drawing, seeded_pick
@@ -26,6 +26,8 @@ from shardcheck.sim.tensors.evaluation import estimates_of, values_of
 STEP_OPS = {op.name: op for op in (*MOVING_OPS, *COMPUTING_OPS) if not op.output_dtype}
 # Elementwise steps are likelier: they are where a Partial is most often mistaken for a value.
 _LIKELY = (*STEP_OPS, *["elementwise"] * 4, "matmul", "sum")
+# Half of the chains begin as a network does: a step that may leave a Partial, then an activation.
+_LINEAR, _ACTIVATIONS = ("matmul", "sum", "mean"), ("relu", "abs", "exp")
 _MOST_ELEMENTS = 2**16
 _ATTEMPTS = 40
 
@@ -66,12 +68,19 @@ def _draw(drawing: Drawing, shape: Shape) -> Call:
     each = dataclasses.replace(drawing, pick=seeded_pick(drawing.rng()))
     names = [name for name in _LIKELY if STEP_OPS[name].takes(drawing.dtype, drawing.space)]
     shapes, steps = [shape], list[dict[str, Any]]()
+    linear = [name for name in names if name in _LINEAR]
+    activations = [f for f in functions_for(drawing.dtype, drawing.space) if f in _ACTIVATIONS]
+    is_network = drawing.pick((False, True)) and linear and activations
     for _ in range(_ATTEMPTS):
         op = STEP_OPS[each.pick(names)]
+        if is_network and len(steps) < 2:
+            op = STEP_OPS["elementwise" if steps else each.pick(linear)]
         if len(steps) == length or len(shape) < op.min_ndim:
             continue
         if op is RESHARD:
             call = Call([shape], {"target": layout_to_json(each.layout(shape), mesh, False)})
+        elif is_network and len(steps) == 1:
+            call = Call([shape], {"function": each.pick(activations)})
         else:
             call = op.draw(each, shape)
         given = [x.shape if isinstance(x, Layout) else x for x in call.operands]

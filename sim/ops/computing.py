@@ -29,7 +29,8 @@ def draw_reduction(reduce: str, drawing: Drawing, shape: Shape) -> Call:
     axis = drawing.axis(ndim, None, *[several] * ndim)
     if reduce in ("max", "min"):
         shape = _with_elements(shape, axis)
-    return Call([shape], {"axis": axis, "keep_dim": drawing.flag("keep_dim")})
+    x = drawing.often_split(shape, axis_set(axis, ndim))
+    return Call([x], {"axis": axis, "keep_dim": drawing.flag("keep_dim")})
 
 
 def _draw_argmax(drawing: Drawing, shape: Shape) -> Call:
@@ -77,7 +78,9 @@ def draw_elementwise(drawing: Drawing, shape: Shape) -> Call:
 
 def draw_swiglu(drawing: Drawing, shape: Shape) -> Call:
     alone, pair = drawing.pick((False, True)), _draw_pair(drawing, shape)
-    return Call([(*shape[:-1], shape[-1] + shape[-1] % 2)] if alone and shape else pair, {})
+    if not (alone and shape):
+        return Call(pair, {})
+    return Call([drawing.often_split((*shape[:-1], shape[-1] + shape[-1] % 2), [-1])], {})
 
 
 def draw_matmul(drawing: Drawing, shape: Shape) -> Call:

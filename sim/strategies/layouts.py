@@ -69,6 +69,20 @@ class Drawing:
         split = self.argument("split", (SPLITS[0], *SPLITS))
         return Layout(mesh, shape, placements[: mesh.ndim], split=split)
 
+    def often_split(self, shape: Sequence[int], axes: Sequence[int]) -> Layout:
+        """Half of the time, the longest mesh axis splits one of `axes`, along which an op works."""
+        layout, is_split, axis = (
+            self.layout(shape),
+            self.pick((False, True)),
+            self.pick(axes or [0]),
+        )
+        if not (is_split and axes):
+            return layout
+        placements = dict(enumerate(layout.placements))
+        return layout.replace(
+            placements={**placements, int(np.argmax(self.mesh.shape)): Shard(axis)}
+        )
+
 
 def without_gaps(mesh: Mesh) -> Mesh:
     """The mesh with its ranks in the same order, but counted from 0."""

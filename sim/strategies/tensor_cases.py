@@ -31,7 +31,7 @@ def tensor_cases(draw: st.DrawFn, op: TensorOp, space: Space) -> Case:
     axes = space.arguments.get("axis", [None])
     needed = min(0 if a is None else a + 1 if a >= 0 else -a for a in axes)
     shape = draw_shape(draw, max(op.min_ndim, needed), copies=mesh.size * _WORKING_COPIES)
-    call = op.draw(drawing, _now_and_then_even(drawing, shape))
+    call = op.draw(drawing, _now_and_then_even_or_short(drawing, shape))
     layouts = [x if isinstance(x, Layout) else drawing.layout(x) for x in call.operands]
     layouts = _now_and_then_exempt(drawing, layouts, call.operands)
     meeting = pick(draw, (2, mesh.size, max((1, *shape)), max(1, math.prod(shape))))
@@ -93,11 +93,17 @@ def no_block(layout: Layout, dtype: np.dtype) -> StridedArray:
     return StridedArray.contiguous(np.empty((0,) * max(layout.ndim, 1), dtype))
 
 
-def _now_and_then_even(drawing: Drawing, shape: Shape) -> Shape:
-    """Some rules keep a split only where it is even, which sides drawn alone seldom are."""
-    if drawing.pick(range(4)) < 3:
-        return shape
-    step = drawing.mesh.size
+def _now_and_then_even_or_short(drawing: Drawing, shape: Shape) -> Shape:
+    """Some rules keep a split only where it is even, which sides drawn alone seldom are.
+
+    And an empty block that passes for zeros shows only beside a few values, which may all be less.
+    """
+    kind, step = (
+        drawing.pick(("any",) * 5 + ("short", "short", "even", "even", "even")),
+        drawing.mesh.size,
+    )
+    if kind != "even":
+        return shape if kind == "any" else tuple(min(side, 1 + side % 2) for side in shape)
     return tuple(-(-side // step) * step if axis < 2 else side for axis, side in enumerate(shape))
 
 
