@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from shardcheck.gpu.devices import resolve_device
 from shardcheck.gpu.devices.host_launch import check_kernels
 from shardcheck.output.folder import ResultsFolder
-from shardcheck.output.recording import Recorder, gone, try_known_cases
+from shardcheck.output.recording import Recorder, gone
 from shardcheck.output.scripts import scripts_by_test
 from shardcheck.schema.case_file import load_case
 from shardcheck.schema.errors import Finding, InputError, Unsupported
@@ -98,15 +98,18 @@ def check(
 
 def _first_new_finding(check: Check, recorder: Recorder, known: Any) -> Record:
     """Or else the record of the whole check."""
-    try_known_cases(check, recorder.known)
+    recorder.try_known_cases(check)
     while not any(record.is_new_finding for record in check.records) and check.find():
         pass
     check.conclude()
     new = [record for record in check.records if record.is_new_finding]
     if known is not None:
         recorder.folder.write_new_findings(Path(known))
-    for text in () if new else gone(recorder.known, [check]):
+    for text in () if new else gone(recorder.known, {check: recorder}):
         warnings.warn(f"a known failure is gone: {text}", stacklevel=1)
+    if not new and check.tally.declined > check.tally.cases > 0:
+        reason = check.tally.set_aside.most_common(1)[0][0]
+        warnings.warn(f"most cases were declined, and so not checked: {reason}", stacklevel=1)
     return (new or check.records)[0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,10 +57,12 @@ def dtensor_op(
     from shardcheck.sim.pytorch.dtensor_checker import LAYOUTS, adapted
     from shardcheck.sim.pytorch.own import DTensorOpChecker, OnRanks
 
+    # A result that is wrong only now and then is the user's race, which they need to hear of.
+    contract = dataclasses.replace(CONTRACT, must_recur=False)
     on_blocks = adapted(OnRanks(function))
     # So that the name under which the user's file holds this subject can be found.
     on_blocks.__module__ = getattr(function, "__module__", "")
-    return _subject(op, on_blocks, arguments=LAYOUTS, _contract=CONTRACT, _checker=DTensorOpChecker)
+    return _subject(op, on_blocks, arguments=LAYOUTS, _contract=contract, _checker=DTensorOpChecker)
 
 
 def _declare(

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from shardcheck.schema.case import Case
@@ -20,6 +21,7 @@ from shardcheck.sim.triage.findings import (
     Found,
     as_record,
     confirm,
+    explains,
     nearest_pass,
     shrink,
     with_needs,
@@ -93,11 +95,13 @@ class Check:
             if not self._failures.is_full and (shrinker := self._if_new(verdict)):
                 self._triage(shrinker)
 
-    def try_first(self, case: Case) -> None:
-        """Runs a given case as if it had been drawn."""
+    def try_first(self, case: Case) -> bool:
+        """Runs a given case as if it had been drawn. Returns whether it fails."""
         with self._turn():
-            if shrinker := self._explore(case):
+            verdict = self._judge(case, self._timeout)
+            if self._count(verdict) and verdict.fault and (shrinker := self._if_new(verdict)):
                 self._triage(shrinker)
+        return verdict.fault is not None and verdict.fault.status != "unsupported"
 
     def replay(self, case: Case) -> Record:
         with self._turn():
@@ -155,7 +159,12 @@ class Check:
 
     def _known_as(self, verdict: Verdict) -> Failure | None:
         assert verdict.fault
-        return self._failures.like(verdict.fault, self._traits(verdict.case))
+
+        def fails(case: Case) -> bool:
+            return self._judge(case, self._timeout).fault is not None
+
+        test = partial(explains, case=verdict.case, checker=self.checker, fails=fails)
+        return self._failures.like(verdict.fault, self._traits(verdict.case), test)
 
     def _explore(self, case: Case) -> Shrinker | None:
         start, tally = time.monotonic(), self.tally
@@ -238,8 +247,12 @@ class Check:
             self._put_aside("failed once, and not again on fresh processes")
             return None
         nearest = nearest_pass(shrinker, checker, space, self._budget)
-        self._failure_of[len(self.records)] = self._failures.add(best.fault, needs)
-        return self._record(dataclasses.replace(found, needs=needs, nearest=nearest))
+        failure = self._failure_of[len(self.records)] = self._failures.add(
+            best.fault, needs, best.case
+        )
+        record = self._record(dataclasses.replace(found, needs=needs, nearest=nearest))
+        failure.is_known = record.known is not None
+        return record
 
     def _record(self, found: Found) -> Record:
         self._shrinker = None

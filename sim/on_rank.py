@@ -46,6 +46,7 @@ class Foreign:
     """Stands for a returned value that is no tensor of the right device."""
 
     description: str
+    number: complex | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def run_rank(
         operands, keywords = map_arrays(task.operands, place), dict(task.keywords or {})
         if task.out is not False:
             keywords["out"] = operands[0] if task.out is True else place(task.out, "out")
-        out = keywords.get("out")
+        out = None if task.out is False else keywords["out"]
 
         def call() -> Any:
             # Overflow and NaN are in the cases on purpose; a warning made an error would mislead.
@@ -160,7 +161,10 @@ def _to_host(device: Device, value: Any, depth: int = 0) -> Any:
     try:
         home = device_of(value)
     except InputError:
-        return Foreign(f"a value of type {type(value).__name__}")
+        is_number = isinstance(value, float | complex) or (
+            isinstance(value, int) and abs(value) < 2**63
+        )
+        return Foreign(f"a value of type {type(value).__name__}", value if is_number else None)
     if home is not device or value.dtype.kind == "O":
         return Foreign(f"an array of {value.dtype} on {home.name}")
     return device.to_host(value)

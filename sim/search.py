@@ -130,7 +130,9 @@ class Search:
             try:
                 attempt()
             except Unsatisfiable:
-                raise InputError("no case that may be drawn fits the listed arguments") from None
+                raise InputError(
+                    "no case can be drawn with the given arguments and values"
+                ) from None
             if self._drawn == start:
                 self.end()
         if self._own_error:

@@ -49,6 +49,8 @@ def space_for(checker: Checker, ranks: int, mesh: Mesh | None) -> Space:
         options.setdefault("out", OUT_FORMS)
     checker.require_given({*options, *op.keywords})
     dtypes = subject.dtypes or tuple(DTYPES)
+    # Shrinking tries other dtypes, and only the declaration says which an own op takes.
+    dtypes = (is_own and op.dtypes_in(Space(dtypes=dtypes))) or dtypes
     return Space(
         ranks, mesh, dtypes, arguments, options, bool(subject.connect), checker.contract.is_slow
     )

@@ -103,6 +103,14 @@ class Checker(ABC):
     def traits(self, case: Case, space: Space) -> frozenset[str]:
         return traits(case, space)
 
+    def settings(self, case: Case) -> dict[str, Any]:
+        """The arguments that choose what the op does, and may take it to other code."""
+        return {
+            name: value
+            for name, value in case.args.items()
+            if name in ("reduce", "function") or isinstance(value, bool)
+        }
+
     def plainer(self, case: Case, space: Space) -> Iterator[Neighbour]:
         return plainer(case, space)
 

@@ -16,7 +16,6 @@ from shardcheck.gpu.devices.sources import (
     Kernel,
     Module,
     Out,
-    source_text,
 )
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.errors import InputError, Unsupported
@@ -125,7 +124,7 @@ class CudaDevice(Device):
                     raise Unsupported(f"{module.path.name} needs sm_80, not sm_{capability}")
                 require_modelled_instructions(self)
             self._modules[module] = self.xp.RawModule(
-                code=source_text(module.path), options=NVRTC_OPTIONS, name_expressions=module.names
+                code=module.source(), options=NVRTC_OPTIONS, name_expressions=module.names
             )
         return self._modules[module]
 

@@ -65,7 +65,7 @@ def _load(folder: Path, module: Module, checked: bool) -> ctypes.CDLL:
             f"the compiler {compiler[0]} cannot build host kernels ({reason}): {_REMEDY}"
         ) from None
     entries = (f"HOST_ENTRY(launch_{n}, {kernel})\n" for n, kernel in enumerate(module.names))
-    source = source_text(KERNEL_FOLDER / "host" / "cuda.h", module.path) + "".join(entries)
+    source = module.source(KERNEL_FOLDER / "host" / "cuda.h") + "".join(entries)
     command = [*compiler, "-nostdinc", *(_checking_flags(compiler) if checked else ["-O2"])]
     link = [*compiler, "-shared", "-pthread", "-Wl,-z,defs", str(runtime_object)]
     try:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardcheck.gpu.devices.sources import MODULES, NVRTC_OPTIONS, Module, source_text
+from shardcheck.gpu.devices.sources import MODULES, NVRTC_OPTIONS, Module
 
 ARCHITECTURES = ("sm_80", "sm_90")
 
@@ -18,7 +18,7 @@ class Compiled(NamedTuple):
 def compile_cubin(module: Module, architecture: str) -> Compiled:
     from cupy_backends.cuda.libs import nvrtc
 
-    program = nvrtc.createProgram(source_text(module.path), module.path.name, [], [])
+    program = nvrtc.createProgram(module.source(), module.path.name, [], [])
     # CuPy adds -ftz=true to every build.
     options = [*NVRTC_OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
     try:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,12 +43,4 @@ class CudaKernel:
 
 @functools.cache
 def _kernel(source: str, name: str) -> Kernel:
-    path = Path(_folder().name, hashlib.sha256(source.encode()).hexdigest(), "kernel.cu")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(source, encoding="utf-8")
-    return Kernel(Module(path, (name,)), name)
-
-
-@functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="shardcheck-kernels-")
+    return Kernel(Module(Path("kernel.cu"), (name,), source), name)

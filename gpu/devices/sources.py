@@ -16,6 +16,13 @@ class Module:
     path: Path
     # C++ name expressions, template arguments included.
     names: tuple[str, ...]
+    # A source that is in no file. `path` then only names it.
+    text: str | None = None
+
+    def source(self, *headers: Path) -> str:
+        if self.text is None:
+            return source_text(*headers, self.path)
+        return f'{source_text(*headers)}#line 1 "{self.path.name}"\n{self.text}\n'
 
 
 @dataclass(frozen=True)

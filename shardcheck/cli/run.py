@@ -17,7 +17,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from shardcheck.cli.session import Session, Settings
 from shardcheck.cli.summary import warn
 from shardcheck.gpu.devices.host_build import cache_folder
-from shardcheck.output.recording import try_known_cases
+from shardcheck.output.recording import Recorder
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.limits import MAX_RANKS
 from shardcheck.schema.mesh import Mesh
@@ -80,6 +80,7 @@ class _Run:
         self._session, self._budget = session, budget
         # By op and world. Ops that records call alike share their failures.
         self._checks: dict[tuple[str, str], Check] = {}
+        self._recorders: dict[Check, Recorder] = {}
         self._failures: defaultdict[tuple[str, str], Failures] = defaultdict(Failures)
 
     def see_through(self, planned: Sequence[tuple[Checker, Space]]) -> int:
@@ -100,13 +101,11 @@ class _Run:
         check = self._checks[checker.op.name, world] = Check(
             checker, recorder, space, self._budget, failures
         )
+        self._recorders[check] = recorder
         return check
 
     def _turn(self, check: Check, until: float) -> None:
-        is_first = not self._session.has_started(check)
-        with self._session.turn(check):
-            if is_first:
-                try_known_cases(check, self._session.known)
+        with self._session.turn(check, self._recorders[check]):
             while check.find(until) and time.monotonic() < until:
                 pass
             if check.is_over:

@@ -79,7 +79,7 @@ class Session:
         )
         self._task = self._bar.add_task("", total=checks, cases=0)
         self._cases = 0
-        self._started: dict[Check, None] = {}
+        self._started: dict[Check, Recorder] = {}
 
     def recorder(
         self, checker: Checker, on_step: Callable[[Verdict], None] = lambda verdict: None
@@ -96,17 +96,19 @@ class Session:
         return check in self._started
 
     @contextmanager
-    def turn(self, check: Check) -> Iterator[None]:
+    def turn(self, check: Check, recorder: Recorder) -> Iterator[None]:
         label = f"{check.checker.op.label} in {check.checker.world.name}"
         self._bar.update(self._task, description=label, completed=len(self._started))
-        self._started[check] = None
         try:
+            if check not in self._started:
+                self._started[check] = recorder
+                recorder.try_known_cases(check)
             yield
         finally:
             self._hide_bar()
 
     def finish(self) -> int:
-        for text in gone(self.known, list(self._started)):
+        for text in gone(self.known, self._started):
             print(f"{'GONE':<11} {' '.join(text.split())}")
         self.folder.write_new_findings(self._settings.known)
         return conclude(self.folder.records, self.folder.write_report())

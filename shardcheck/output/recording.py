@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardcheck.output.folder import Replayer, ResultsFolder, replay_command
@@ -30,6 +30,8 @@ class Recorder:
     announce: Callable[[Record], None] = lambda record: None
     on_case: Callable[[], None] = lambda: None
     on_step: Callable[[Verdict], None] = lambda verdict: None
+    # For each entry whose case was tried: whether it failed as the entry says.
+    _recurs: dict[KnownFailure, bool] = field(default_factory=dict)
 
     @classmethod
     def by_spec(
@@ -58,7 +60,8 @@ class Recorder:
         case = script = None
         if found:
             case, script = found.verdict.case, found.script or self.scripter(found.verdict)
-            reason = next((entry.reason for entry in self.known if entry.covers(record)), None)
+            unspent = [entry for entry in self.known if not self._recurs.get(entry)]
+            reason = next((entry.reason for entry in unspent if entry.covers(record)), None)
             record = dataclasses.replace(record, known=reason)
         try:
             record = self.folder.add(record, case, self.replayer, script)
@@ -67,30 +70,33 @@ class Recorder:
             self.announce(record)
         return record
 
+    def try_known_cases(self, check: Check) -> None:
+        """An entry whose case still fails stands for that failure alone, and covers no other."""
+        for entry in self._concerned():
+            if entry.case and entry.case.op == self.checker.op.name:
+                before = len(check.records)
+                try:
+                    fails = check.try_first(entry.case)
+                except InputError as error:
+                    raise InputError(f"invalid case in {entry.name}: {error}") from None
+                self._recurs[entry] = fails and all(map(entry.covers, check.records[before:]))
 
-def try_known_cases(check: Check, known: Iterable[KnownFailure]) -> None:
-    for entry in known:
-        if entry.case and entry.case.op == check.checker.op.name and _concerns(entry, check):
-            try:
-                check.try_first(entry.case)
-            except InputError as error:
-                raise InputError(f"invalid case in {entry.name}: {error}") from None
+    def _concerned(self) -> list[KnownFailure]:
+        names = self.checker.op.label, self.checker.subject.name, self.checker.world.name
+        return [entry for entry in self.known if entry.concerns(*names)]
 
 
-def gone(known: Iterable[KnownFailure], checks: Sequence[Check]) -> Iterator[str]:
+def gone(known: Iterable[KnownFailure], checks: Mapping[Check, Recorder]) -> Iterator[str]:
     """Says which known failures these checks should have met, and did not."""
     for entry in known:
-        mine = [check for check in checks if _concerns(entry, check) and check.tally.cases]
-        if entry.case:
-            mine = mine if any(c.checker.op.name == entry.case.op for c in mine) else []
+        mine = [check for check, recorder in checks.items() if entry in recorder._concerned()]
+        tries = [r._recurs[entry] for r in checks.values() if entry in r._recurs]
+        cases = sum(check.tally.cases for check in mine)
         records = [record for check in mine for record in check.records if record.is_finding]
-        if mine and not any(map(entry.covers, records)):
-            cases = sum(check.tally.cases for check in mine)
+        if entry.case and tries and not any(tries):
+            seen = "its case no longer fails so"
+        elif not entry.case and cases and not any(map(entry.covers, records)):
             seen = f"it was not seen in {cases:,} case{'s' * (cases != 1)}"
-            seen += ", its own among them" * bool(entry.case)
-            yield f"{entry.patterns['op']} ({entry.reason}): {seen}; remove {entry.name}"
-
-
-def _concerns(entry: KnownFailure, check: Check) -> bool:
-    checker = check.checker
-    return entry.concerns(checker.op.label, checker.subject.name, checker.world.name)
+        else:
+            continue
+        yield f"{entry.patterns['op']} ({entry.reason}): {seen}; remove {entry.name}"

@@ -31,7 +31,12 @@ with tempfile.TemporaryDirectory() as folder:
     flags = {flags}
     command = [sys.executable, "-m", "shardcheck", "replay", case, *flags, "--out", folder]
     paths = os.pathsep.join(filter(None, [*{paths}, os.environ.get("PYTHONPATH")]))
-    sys.exit(subprocess.run(command, env=os.environ | {{"PYTHONPATH": paths}}).returncode)
+    environment = os.environ | {{"PYTHONPATH": paths}}
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    # The lines that name its files go with the folder.
+    lines = done.stdout.splitlines()
+    print(*(line for line in lines if folder not in line and "script:" not in line), sep="\\n")
+    sys.exit(done.returncode)
 '''
 
 _TEST = """{docstring}

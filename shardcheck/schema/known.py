@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,11 @@ from shardcheck.schema.record import FINDINGS, Record
 # Each is a glob for the record's field of that name.
 _PATTERNS = ("op", "subject", "world", "status", "check", "message")
 _LONGEST_CASE = 4000
+# An exception or a crash, and what may differ in it from case to case, or from edit to edit.
+_CAUSE = re.compile(
+    r"^(?:ranks?|a rank)[\d, ]*(?:and \d+ more )?(?:raised|died:) (.*?)(?:, which left|\n|$)"
+)
+_VARYING = re.compile(r"(?: at \S+|\[.*?\]|[-\d.]*\d|[][*?])+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +90,9 @@ def as_entries(findings: Iterable[tuple[Record, Case]]) -> str:
         fields: dict[str, Any] = {
             name: _escaped(getattr(record, name)) for name in ("op", "subject", "check")
         }
-        if record.status == "wrong":
+        if cause := _CAUSE.search(record.message or ""):
+            fields["message"] = _VARYING.sub("*", cause[1][:200])
+        else:
             fields["needs"] = list(record.needs)
         lines = [
             f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()
@@ -93,7 +101,7 @@ def as_entries(findings: Iterable[tuple[Record, Case]]) -> str:
         comment = f'# {record.verdict_line()[:200]}\n[[known]]\nreason = ""\n'
         saved = f"case = '{text}'\n" * (len(text) <= _LONGEST_CASE)
         # The same failure in another world needs no second entry.
-        entries.setdefault(str(lines), comment + "\n".join(lines) + "\n" + saved)
+        entries.setdefault(str(lines) + saved, comment + "\n".join(lines) + "\n" + saved)
     return "\n".join(entries.values())
 
 

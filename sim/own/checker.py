@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,18 @@ from shardcheck.sim.verdict import Checker, Verdict
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Failure
 
 PREFIX = "own:"
+_RAISED = "the reference raised "
+# No reference refuses a case with these.
+_SLIPS = re.compile(r"(Attribute|Name|Import|ModuleNotFound|Type|Key|UnboundLocal)Error\b")
+
+
+class BrokenReference(InputError):
+    """Were its case set aside, a check could pass on the few that are left."""
+
+
+def require_no_slip(problem: str) -> None:
+    if _SLIPS.match(problem.removeprefix(_RAISED)):
+        raise BrokenReference(problem)
 
 
 class OwnChecker(Checker):
@@ -45,24 +58,42 @@ class OwnChecker(Checker):
         """Only the reference knows which calls are valid, so it may refuse drawn ones."""
         try:
             self.require_valid(case)
+        except BrokenReference:
+            raise
         except InputError as error:
             return Verdict(case, Fault("unsupported", "declined", str(error)))
         return super().judge(case, timeout)
 
     def may_change(self, case: Case, other: Case, space: Space) -> bool:
-        declared = self.declared
+        declared, choices = self.declared, self.declared.listed_arguments
         changed = [(name, value) for name, value in other.args.items() if value != case.args[name]]
-        if not all(declared.takes(*item) for item in changed):
+        if not all(value in choices.get(name, ()) for name, value in changed):
             return False
         if not declared.fits(self._shapes(other)) or not super().may_change(case, other, space):
             return False
         was, now = ((c.group_size, self._shapes(c), self._given_values(c)) for c in (case, other))
         return not declared.is_rigid or was == now
 
+    def settings(self, case: Case) -> dict[str, Any]:
+        return {name: case.args[name] for name in self.declared.listed_arguments}
+
+    def _unusual(self, case: Case, space: Space) -> dict[str, Any]:
+        """The first value of each listed argument that has another."""
+        listed = self.declared.listed_arguments.items()
+        firsts = {name: space.arguments.get(name, values)[0] for name, values in listed}
+        return {name: first for name, first in firsts.items() if case.args[name] != first}
+
+    def traits(self, case: Case, space: Space) -> frozenset[str]:
+        named = (f"{name}={case.args[name]}" for name in self._unusual(case, space))
+        return super().traits(case, space).union(named)
+
+    def plainer(self, case: Case, space: Space) -> Iterator[Neighbour]:
+        yield from super().plainer(case, space)
+        yield from (with_argument(case, *first) for first in self._unusual(case, space).items())
+
     def different(self, case: Case, space: Space) -> Iterator[Neighbour]:
-        for name, given in self.declared.arguments.items():
-            for value in given if isinstance(given, list | tuple | range) else ():
-                yield with_argument(case, name, value)
+        for name, values in self.declared.listed_arguments.items():
+            yield from (with_argument(case, name, value) for value in values)
         yield from super().different(case, space)
 
     def _call_reference(self, case: Case, *operands: Any) -> Any:
@@ -76,4 +107,4 @@ class OwnChecker(Checker):
 
 
 def refusal(failure: Failure) -> str:
-    return f"the reference raised {failure}{''.join(f' at {f}' for f in failure.frames[:1])}"
+    return f"{_RAISED}{failure}{''.join(f' at {f}' for f in failure.frames[:1])}"

@@ -8,12 +8,13 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from hypothesis import reject
 from hypothesis import strategies as st
 
-from shardcheck.reference.reductions import widen
 from shardcheck.schema.dtypes import DTYPES, DType, HostArray, dtype_name
 from shardcheck.schema.errors import InputError
 from shardcheck.sim.ops.base import Space
@@ -22,10 +23,11 @@ from shardcheck.sim.strategies.choices import draw_rng, pick
 from shardcheck.sim.strategies.tensors import SIDES
 from shardcheck.sim.strategies.values import LAYOUT_PLANS, ValueSource
 from shardcheck.sim.subjects.base import listed
+from shardcheck.sim.worlds.base import Failure
 
 _AXIS = re.compile(r"[A-Za-z_]\w*\*?|[0-9]{1,6}")
 # With no bound to say where the op may overflow, no value comes near that.
-_KINDS = ("small", "typical", "constant", "ties", "near_one")
+_KINDS = ("small", "typical", "constant", "ties", "near_one", "large")
 # Now and then one length lies just past a warp, a block or a tile.
 _EDGES = (0,) * 20 + (32, 64, 256, 1024)
 _MOST_ELEMENTS = 2**16
@@ -124,7 +126,9 @@ class Declaration:
         for name, given in self.arguments.items():
             given = space.arguments.get(name, given)
             if asked := self._asks_for(given):
-                given = given(**{length: known[length] for length in asked})
+                given = _asked(
+                    f"the function for {name}", partial(given, **{n: known[n] for n in asked})
+                )
             if isinstance(given, range | list | tuple) and asked and not given:
                 given = st.nothing()
             is_strategy = isinstance(given, st.SearchStrategy)
@@ -133,11 +137,14 @@ class Declaration:
             )
         return args
 
-    def takes(self, name: str, value: Any) -> bool:
-        """Whether a value is surely one of an argument's. A strategy cannot be asked."""
-        given = self.arguments[name]
-        is_plain = not (isinstance(given, st.SearchStrategy) or callable(given))
-        return is_plain and value in listed(given, name)
+    @property
+    def listed_arguments(self) -> dict[str, list[Any]]:
+        """Those whose values are all known. A strategy cannot be asked for its."""
+        return {
+            name: [_as_data(name, value) for value in listed(given, name)]
+            for name, given in self.arguments.items()
+            if not (isinstance(given, st.SearchStrategy) or callable(given))
+        }
 
     def draw_source(self, draw: st.DrawFn, dtype: str, terms: int) -> ValueSource:
         kind = pick(draw, (*_KINDS, *["non_finite"] * self.non_finite))
@@ -145,7 +152,7 @@ class Declaration:
         return ValueSource(draw_rng(draw), DTYPES[dtype], kind, layout, terms)
 
     def given_values(self, i: int, rng: np.random.Generator, shapes: Sequence[Shape]) -> HostArray:
-        values = np.asarray(self.values[i](rng, *shapes))
+        values = np.asarray(_asked(f"values[{i}]", partial(self.values[i], rng, *shapes)))
         if values.shape != shapes[i]:
             raise InputError(f"values[{i}] gave shape {list(values.shape)}, not {list(shapes[i])}")
         dtype_name(values.dtype)
@@ -154,12 +161,6 @@ class Declaration:
     @staticmethod
     def _asks_for(given: Any) -> set[str]:
         return set(inspect.signature(given).parameters) if callable(given) else set()
-
-
-def for_reference(values: HostArray) -> HostArray:
-    """Floats as float64, which every library takes."""
-    wide = widen(values)
-    return np.array(wide, np.float64 if wide.dtype == np.longdouble else wide.dtype)
 
 
 def result_dtype(result: HostArray, data: DType) -> DType:
@@ -176,6 +177,16 @@ def as_array(result: Any) -> HostArray:
     if array.dtype.kind in "OUS":
         raise TypeError(f"a result of type {type(result).__name__} is no array of numbers")
     return array
+
+
+def _asked(name: str, function: Callable[[], Any]) -> Any:
+    """A ValueError says that there is no such value for these lengths, as for a length of 0."""
+    try:
+        return function()
+    except ValueError:
+        reject()
+    except Exception as error:
+        raise InputError(f"{name} raised {Failure.of(error)}") from None
 
 
 def _as_data(name: str, value: Any) -> Any:

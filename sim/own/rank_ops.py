@@ -17,13 +17,22 @@ from shardcheck.schema.case import Case, StridedArray, arrays_in
 from shardcheck.schema.dtypes import HostArray, is_inexact
 from shardcheck.schema.errors import InputError
 from shardcheck.sim.bounds import EXACT
+from shardcheck.sim.compare import for_each
 from shardcheck.sim.expectation import Expected
 from shardcheck.sim.group_checker import GroupChecker
-from shardcheck.sim.input_noise import EQUAL_VALUES, Arrays, Operand, noise_bounds
+from shardcheck.sim.input_noise import (
+    EQUAL_VALUES,
+    RUNS_BY_STAGE,
+    Arrays,
+    NoisyCall,
+    Operand,
+    in_double,
+)
+from shardcheck.sim.on_rank import Foreign
 from shardcheck.sim.ops.base import Cost, Drawn, GroupOp, Space
 from shardcheck.sim.ops.tensor_op import Shape
-from shardcheck.sim.own.checker import PREFIX, OwnChecker, refusal
-from shardcheck.sim.own.declaration import Declaration, as_array, for_reference, result_dtype
+from shardcheck.sim.own.checker import PREFIX, BrokenReference, OwnChecker, refusal, require_no_slip
+from shardcheck.sim.own.declaration import Declaration, as_array, result_dtype
 from shardcheck.sim.strategies.choices import draw_rng, pick
 from shardcheck.sim.verdict import Verdict
 from shardcheck.sim.worlds.base import Failure, Outcome
@@ -99,28 +108,38 @@ class RankOpChecker(OwnChecker, GroupChecker):
                 raise InputError(
                     f"each rank of {self.op.label} takes {len(self.op.operands)} arrays"
                 )
-            self._last = case, self._expected(case, with_bounds=False)
+            self._last = case, self._expected(case, noisy_runs=0)
         return self._last[1]
 
     def _conclude(self, case: Case, outcome: Outcome, expected: Mapping[int, Expected]) -> Verdict:
         """The bound costs many runs of the reference, so equal results do without it."""
+        results = {
+            rank: report
+            and dataclasses.replace(
+                report, output=_numbers_as_arrays(report.output, expected[rank].dtype)
+            )
+            for rank, report in outcome.results.items()
+        }
+        outcome = dataclasses.replace(outcome, results=results)
         verdict = super()._conclude(case, outcome, expected)
-        if not verdict.fault:
-            return verdict
-        return super()._conclude(case, outcome, self._expected(case, with_bounds=True))
+        for runs in RUNS_BY_STAGE:
+            if verdict.fault and verdict.fault.check == "values":
+                verdict = super()._conclude(case, outcome, self._expected(case, runs))
+        return verdict
 
-    def _expected(self, case: Case, with_bounds: bool) -> dict[int, Expected]:
+    def _expected(self, case: Case, noisy_runs: int) -> dict[int, Expected]:
         inputs, expected = dict(zip(case.mesh.ranks, case.inputs, strict=True)), {}
         for group in groups(case.mesh, case.axes):
             arrays = [x.values for rank in group for x in arrays_in(inputs[rank])]
-            wide, data = list(map(for_reference, arrays)), arrays[self.declared.data_operand].dtype
+            wide, data = list(map(in_double, arrays)), arrays[self.declared.data_operand].dtype
             results = self._results(case, wide)
             outputs = [(y, result_dtype(y, data)) for y in _flat(results)]
             bounds = [EQUAL_VALUES if is_inexact(dtype) else EXACT for _, dtype in outputs]
-            if with_bounds:
+            if noisy_runs:
                 operands = [Operand(y, x.dtype, abs(y)) for x, y in zip(arrays, wide, strict=True)]
-                settings = len(group), self.subject.accumulate, self.op.spread
-                bounds = noise_bounds(operands, outputs, partial(self._runs, case), *settings)
+                settings = len(group), self.subject.accumulate, self.op.spread, True
+                call = NoisyCall(operands, outputs, partial(self._runs, case), *settings)
+                bounds = call.bounds(noisy_runs)
             each = iter([(widen(y), t, b) for (y, t), b in zip(outputs, bounds, strict=True)])
             for rank, result in zip(group, results, strict=True):
                 parts = [next(each) for _ in _flat([result])]
@@ -145,14 +164,28 @@ class RankOpChecker(OwnChecker, GroupChecker):
         by_operand = [[np.array(x) for x in arrays[i::count]] for i in range(count)]
         result = self._call_reference(case, *by_operand)
         if isinstance(result, Failure):
+            require_no_slip(refusal(result))
             raise InputError(refusal(result))
+        if result is None:
+            raise BrokenReference("the reference returned None")
         self._is_shared = not isinstance(result, list)
         if isinstance(result, list) and len(result) != size:
-            raise InputError(f"the reference gave a list of {len(result)} for {size} ranks")
+            raise BrokenReference(f"the reference gave a list of {len(result)} for {size} ranks")
         try:
             return [_of_rank(y) for y in ([result] * size if self._is_shared else result)]
         except (TypeError, ValueError) as error:
-            raise InputError(refusal(dataclasses.replace(Failure.of(error), frames=()))) from None
+            raise BrokenReference(f"the reference's result is of no use: {error}") from None
+
+
+def _numbers_as_arrays(output: Any, dtype: Any) -> Any:
+    """A Python number has no dtype of its own, so it takes the expected one of its kind."""
+    if isinstance(output, list):
+        fitted = list(map(_numbers_as_arrays, output, for_each(dtype, output)))
+        return fitted + output[len(fitted) :]
+    if not isinstance(output, Foreign) or output.number is None or isinstance(dtype, list):
+        return output
+    number = np.asarray(output.number)
+    return number.astype(dtype) if is_inexact(number.dtype) == is_inexact(dtype) else number
 
 
 def _of_rank(result: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from hypothesis import strategies as st
@@ -18,8 +18,8 @@ from shardcheck.schema.placements import Partial, Replicate
 from shardcheck.sim.input_noise import Arrays
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.ops.tensor_op import Shape
-from shardcheck.sim.own.checker import PREFIX, OwnChecker, refusal
-from shardcheck.sim.own.declaration import Declaration, as_array, for_reference, result_dtype
+from shardcheck.sim.own.checker import PREFIX, OwnChecker, refusal, require_no_slip
+from shardcheck.sim.own.declaration import Declaration, as_array, result_dtype
 from shardcheck.sim.strategies.choices import draw_seed, pick
 from shardcheck.sim.strategies.layouts import Drawing, without_gaps
 from shardcheck.sim.strategies.tensor_cases import alike_by_shape, blocks_by_rank, draw_tensor_mesh
@@ -94,11 +94,17 @@ class TensorOpChecker(OwnChecker, OpenChecker):
     def _given_values(self, case: Case) -> list[Any]:
         return [terms_of(case, i).tobytes() for i in self.declared.values]
 
-    def _given(self, whole: HostArray, dtype: DType) -> HostArray:
-        return for_reference(whole)
+    @property
+    def _is_wide(self) -> bool:
+        return self.declared.reference is not None
+
+    def _refuse(self, problem: str) -> NoReturn:
+        require_no_slip(problem)
+        super()._refuse(problem)
 
     def _dtype_of(self, output: HostArray, case: Case) -> DType:
-        return result_dtype(output, terms_of(case, self.declared.data_operand).dtype)
+        data = terms_of(case, self.declared.data_operand).dtype
+        return result_dtype(output, data) if self._is_wide else output.dtype
 
     def _evaluate(self, case: Case, runs: Sequence[Arrays]) -> Sequence[Arrays | str]:
         def outputs(arrays: Arrays) -> Arrays | str:
@@ -110,6 +116,6 @@ class TensorOpChecker(OwnChecker, OpenChecker):
             try:
                 return list(map(as_array, result if isinstance(result, list | tuple) else [result]))
             except (TypeError, ValueError) as error:
-                return str(error)
+                return refusal(Failure.of(error))
 
         return list(map(outputs, runs))

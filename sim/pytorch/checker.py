@@ -11,7 +11,7 @@ from shardcheck.schema.case import Case
 from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.ops.base import Op
 from shardcheck.sim.pytorch import torch_version
-from shardcheck.sim.pytorch.refusals import sorting_out_refusals
+from shardcheck.sim.pytorch.refusals import is_refusal, sorting_out_refusals
 from shardcheck.sim.pytorch.scripts import run_script
 from shardcheck.sim.subjects.base import Contract, Subject
 from shardcheck.sim.verdict import Checker, Verdict
@@ -27,9 +27,13 @@ CONTRACT = Contract(
 class OnGloo(Checker):
     """Runs on Gloo's processes, and confirms a finding by running its script there."""
 
+    _is_refusal = staticmethod(is_refusal)
+
     def __init__(self, op: Op, subject: Subject, world: World, device: str) -> None:
         super().__init__(op, subject, gloo_world(), device)
-        self._program = partial(sorting_out_refusals, self._rank_program(self._program))
+        self._program = partial(
+            sorting_out_refusals, self._is_refusal, self._rank_program(self._program)
+        )
 
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
         if reason := self._not_taken(case):

@@ -65,6 +65,8 @@ class DTensorChecker(OnGloo, TensorChecker):
                 return "DTensor cuts ceil chunks, in the order of the mesh axes"
             if not set(layout.partial.values()) <= set(LAYOUTS["partial"]):
                 return "DTensor has no Partial of any or all"
+            if len({"sum" if kind == "avg" else kind for kind in layout.partial.values()}) > 1:
+                return "DTensor takes one kind of Partial in a tensor"
         return None
 
     def _diagnose(self, outcome: Outcome) -> Fault | None:

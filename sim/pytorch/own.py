@@ -10,10 +10,10 @@ from functools import cached_property, partial, reduce
 from typing import Any
 
 from shardcheck.schema.case import Case
-from shardcheck.schema.dtypes import DType, HostArray
 from shardcheck.sim.input_noise import Arrays
 from shardcheck.sim.own.tensor_ops import TensorOpChecker
 from shardcheck.sim.pytorch.dtensor_checker import DTensorChecker
+from shardcheck.sim.pytorch.refusals import is_refusal_by_dtensor
 from shardcheck.sim.pytorch.whole import NoAnswer, apart, evaluate
 from shardcheck.sim.worlds.forked.crew import the_server
 from shardcheck.sim.worlds.forked.importing import ReachedACheck, importing_for_a_rank
@@ -78,16 +78,12 @@ def _on_wholes(function: Callable[..., Any], store: Any, question: tuple[Any, An
 class DTensorOpChecker(TensorOpChecker, DTensorChecker):
     """Without a reference, the function on whole tensors is its own."""
 
+    _is_refusal = staticmethod(is_refusal_by_dtensor)
+
     def _prepare(self) -> None:
         super()._prepare()
         for module in "shardcheck.api", "shardcheck.own_ops", "pytest":
             the_server().require(module)
-
-    def _given(self, whole: HostArray, dtype: DType) -> HostArray:
-        return super()._given(whole, dtype) if self.declared.reference else whole.astype(dtype)
-
-    def _dtype_of(self, output: HostArray, case: Case) -> DType:
-        return super()._dtype_of(output, case) if self.declared.reference else output.dtype
 
     def _evaluate(self, case: Case, runs: Sequence[Arrays]) -> Sequence[Arrays | str]:
         if self.declared.reference:

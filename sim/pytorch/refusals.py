@@ -15,6 +15,7 @@ _NEEDS_VALUES = (
     *("DynamicOutputShapeException", "DataDependentOutputException"),
     *("UnsupportedOperatorException", "GuardOnDataDependentSymNode"),
 )
+_ON_PLACEMENTS = r"/torch/distributed/tensor/(_ops/|_redistribute|_utils|placement_types)"
 _DECLINES = re.compile(
     r"not (yet |currently )?(implemented|supported)|unsupported|(does not|doesn't|do not) support"
     r"|only supports?|invalid scalar type|cannot use|(has to|must) be contiguous"
@@ -23,7 +24,12 @@ _DECLINES = re.compile(
 )
 
 
-def sorting_out_refusals(program: Callable[[Any, Any], Any], store: Any, task: Any) -> Any:
+def sorting_out_refusals(
+    is_deliberate: Callable[[BaseException], bool],
+    program: Callable[[Any, Any], Any],
+    store: Any,
+    task: Any,
+) -> Any:
     """The program's result, or a Failure that names the first cause of what it raised."""
     try:
         return program(store, task)
@@ -32,20 +38,30 @@ def sorting_out_refusals(program: Callable[[Any, Any], Any], store: Any, task: A
         while error.__cause__:
             error = error.__cause__
         failure = Failure.of(error)
-        if failure.kind == "unsupported" or not _is_deliberate(error):
+        if failure.kind == "unsupported" or not is_deliberate(error):
             return failure
         return dataclasses.replace(failure, kind="declined")
 
 
-def _is_deliberate(error: BaseException) -> bool:
-    if type(error).__name__ in _NEEDS_VALUES or _DECLINES.search(str(error)):
-        return True
+def is_refusal(error: BaseException) -> bool:
+    """Of a call that is known to be valid on whole tensors."""
+    is_said = type(error).__name__ in _NEEDS_VALUES or _DECLINES.search(str(error))
+    return bool(is_said or "/torch/distributed/" in _file_of_raise(error))
+
+
+def is_refusal_by_dtensor(error: BaseException) -> bool:
+    """In a user's function, only a placement or dtype that DTensor lacks, and never a misuse."""
+    file = _file_of_raise(error)
+    return bool(re.search(_ON_PLACEMENTS, file)) or "Invalid scalar type" in str(error)
+
+
+def _file_of_raise(error: BaseException) -> str:
+    """Of a `raise` statement with a message. Empty for any other cause."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     if last is None or not isinstance(error, RuntimeError | ValueError | AssertionError):
-        return False
-    # A `raise` with a message, in torch's distributed package itself.
+        return ""
     code = last.tb_frame.f_code
     is_statement = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_statement and bool(str(error)) and "/torch/distributed/" in code.co_filename
+    return code.co_filename if is_statement and str(error) else ""

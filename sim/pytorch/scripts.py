@@ -10,7 +10,7 @@ from typing import Any
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.pytorch import torch_version
-from shardcheck.sim.pytorch.refusals import sorting_out_refusals
+from shardcheck.sim.pytorch.refusals import is_refusal, sorting_out_refusals
 from shardcheck.sim.repro.source import AGREES, SECONDS, docstring, values_literal
 from shardcheck.sim.verdict import Verdict
 from shardcheck.sim.worlds.base import Job, Outcome, World
@@ -138,4 +138,4 @@ def _check(store: Any, script: str) -> bool:
     return bool(names["check"](dist.get_rank()))
 
 
-_PROGRAM = partial(sorting_out_refusals, _check)
+_PROGRAM = partial(sorting_out_refusals, is_refusal, _check)

@@ -15,7 +15,7 @@ import numpy as np
 from shardcheck.schema.case import Case
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.schema.errors import InputError, Unsupported
-from shardcheck.sim.input_noise import Arrays
+from shardcheck.sim.input_noise import RUNS_BY_STAGE, Arrays
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.pytorch.call_json import Name, axes_in, decode_call, spelled, with_axes
 from shardcheck.sim.pytorch.dtensor_checker import DTensorChecker, adapted
@@ -166,7 +166,7 @@ class SweepChecker(OpenChecker, DTensorChecker):
             op = _ask("source", self.op.label, case.args, [x.value for x in self.operands_of(case)])
         except NoAnswer:
             return None
-        wholes = self.with_bounds(case, self._expect(case)).outputs
+        wholes = self.with_bounds(case, self._expect(case), RUNS_BY_STAGE[-1]).outputs
         return script_of_torch_op(self.op.label, verdict, op, wholes)
 
 

@@ -65,6 +65,10 @@ class ValueSource:
         if self._kind == "one_sided":
             end = info.min if self._side < 0 else info.max
             return end - self._side * rng.integers(0, 1 + 9 * (self._far_share < 1), shape)
+        if self._kind == "large":
+            # Past what a float of the same size holds, with room left for sums.
+            start = {4: 2**24, 8: 2**53}.get(self._dtype.itemsize, 0)
+            return (start + rng.integers(1, 9, shape)) * rng.choice([1, -1], shape)
         if self._kind == "ties":
             return rng.integers(-1, 2, shape)
         return self._small(shape, 100 if self._kind == "typical" else 3)
@@ -87,6 +91,9 @@ class ValueSource:
         normal = rng.standard_normal(shape)
         if self._kind == "wide":
             return normal * 2.0 ** rng.integers(info.minexp // 2, info.maxexp // 2, shape)
+        if self._kind == "large":
+            # Their exponentials overflow, and their squares do not.
+            return normal * (8 if dtype == np.float16 else 100)
         if self._kind == "non_finite":
             odd = rng.choice([np.nan, np.inf, -np.inf], shape)
             return np.where(rng.random(shape) < 1 / (2 + self._terms), odd, normal)

@@ -6,7 +6,7 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,14 @@ from shardcheck.schema.layout import Layout
 from shardcheck.sim.bounds import EXACT, Rounding
 from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.expectation import Expected
-from shardcheck.sim.input_noise import EQUAL_VALUES, Arrays, Operand, noise_bounds
+from shardcheck.sim.input_noise import (
+    EQUAL_VALUES,
+    RUNS_BY_STAGE,
+    Arrays,
+    NoisyCall,
+    Operand,
+    in_double,
+)
 from shardcheck.sim.noise import SPREAD
 from shardcheck.sim.ops.base import Space
 from shardcheck.sim.ops.tensor_op import TensorOp
@@ -54,9 +61,13 @@ class OpenChecker(TensorChecker):
     def _evaluate(self, case: Case, runs: Sequence[Arrays]) -> Sequence[Arrays | str]:
         """The reference on each list of whole tensors: its outputs, or why it has none."""
 
-    def _given(self, whole: HostArray, dtype: DType) -> HostArray:
-        """A whole tensor, whose floats are widened, as the reference takes it."""
-        return whole.astype(dtype)
+    @property
+    def _is_wide(self) -> bool:
+        """Whether the reference works in double precision, and not in the tensors' own dtypes."""
+        return False
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise InputError(f"it is no valid call of {self.op.label}: {problem}")
 
     def _dtype_of(self, output: HostArray, case: Case) -> DType:
         return output.dtype
@@ -76,7 +87,7 @@ class OpenChecker(TensorChecker):
             whole = value_of(layout, terms)
             adds = set(layout.partial.values()) & {"sum", "avg"} and is_inexact(terms.dtype)
             size = value_of(layout, np.abs(terms)) if adds else np.abs(whole)
-            value = self._given(whole, terms.dtype)
+            value = in_double(whole) if self._is_wide else whole.astype(terms.dtype)
             found.append(Operand(value, terms.dtype, np.asarray(size), bool(layout.partial)))
         return found
 
@@ -88,7 +99,7 @@ class OpenChecker(TensorChecker):
             raise InputError(f"{self.op.label} takes distributed tensors, which need layouts")
         (outputs,) = self._evaluate(case, [[x.value for x in self.operands_of(case)]])
         if isinstance(outputs, str):
-            raise InputError(f"it is no valid call of {self.op.label}: {outputs}")
+            self._refuse(outputs)
         wholes = [
             Expected(
                 widen(y), self._dtype_of(y, case), EQUAL_VALUES if is_inexact(y.dtype) else EXACT
@@ -101,17 +112,18 @@ class OpenChecker(TensorChecker):
     def _conclude(self, case: Case, outcome: Outcome, expected: Expectation) -> Verdict:
         """The bound costs many runs of the reference, so equal results do without it."""
         verdict = super()._conclude(case, outcome, expected)
-        if not verdict.fault or verdict.fault.check != "values":
-            return verdict
-        return super()._conclude(case, outcome, self.with_bounds(case, expected))
+        for runs in RUNS_BY_STAGE:
+            if verdict.fault and verdict.fault.check == "values":
+                verdict = super()._conclude(case, outcome, self.with_bounds(case, expected, runs))
+        return verdict
 
-    def with_bounds(self, case: Case, expected: Expectation) -> Expectation:
-        def evaluate(runs: Sequence[Arrays]) -> list[Arrays | None]:
-            return [None if isinstance(ys, str) else ys for ys in self._evaluate(case, runs)]
+    def with_bounds(self, case: Case, expected: Expectation, runs: int) -> Expectation:
+        def evaluate(inputs: Sequence[Arrays]) -> list[Arrays | None]:
+            return [None if isinstance(ys, str) else ys for ys in self._evaluate(case, inputs)]
 
         outputs = [(y.value, y.dtype) for y in expected.outputs]
-        settings = case.mesh.size, self.subject.accumulate, self.op.spread
-        bounds = noise_bounds(self.operands_of(case), outputs, evaluate, *settings)
+        settings = case.mesh.size, self.subject.accumulate, self.op.spread, self._is_wide
+        bounds = NoisyCall(self.operands_of(case), outputs, evaluate, *settings).bounds(runs)
         wholes = [Expected(*y, bound) for y, bound in zip(outputs, bounds, strict=True)]
         return dataclasses.replace(expected, outputs=wholes)
 

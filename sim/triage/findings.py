@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from shardcheck.schema.case import Case
+from shardcheck.schema.case import Case, tensors_in
+from shardcheck.schema.errors import InputError
 from shardcheck.schema.record import Record
 from shardcheck.sim.evidence import evidence_of
 from shardcheck.sim.ops.base import Op, Space
 from shardcheck.sim.search import Budget
 from shardcheck.sim.shrinker import Enough, Judge, Shrinker
 from shardcheck.sim.simplify import simplify
+from shardcheck.sim.triage.failures import Failure
+from shardcheck.sim.triage.neighbours import with_dtype
 from shardcheck.sim.verdict import Checker, Verdict
 
 # A race may need a few runs to show again.
@@ -51,6 +55,25 @@ def shrink(shrinker: Shrinker, checker: Checker, space: Space) -> None:
     simplify(shrinker.best.case, still_fails, checker.steps_to_shrink())
     if drop_traits():
         simplify(shrinker.best.case, still_fails, checker.steps_to_shrink())
+
+
+def explains(failure: Failure, case: Case, checker: Checker, fails: Callable[[Case], bool]) -> bool:
+    """Whether a failure also occurs under a case's dtype and settings. If not, that has another."""
+    known, tensor = failure.smallest, next(tensors_in(case.inputs), None)
+    if known.op != case.op or tensor is None:
+        return True
+    key, own = (
+        str((next(tensors_in(c.inputs)).dtype, checker.settings(c), c.options))
+        for c in (case, known)
+    )
+    if key != own and key not in failure.recurs_under:
+        args = {**known.args, **checker.settings(case)}
+        moved = dataclasses.replace(known, args=args, options=case.options)
+        try:
+            failure.recurs_under[key] = fails(with_dtype(moved, tensor.dtype))
+        except InputError:
+            failure.recurs_under[key] = True
+    return failure.recurs_under.get(key, True)
 
 
 def confirm(shrinker: Shrinker, checker: Checker, judge: Judge, budget: Budget) -> Found | None:

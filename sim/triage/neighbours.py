@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays, tensors_in
-from shardcheck.schema.dtypes import DTYPES, HostArray, is_inexact
+from shardcheck.schema.dtypes import DTYPES, DType, HostArray, is_inexact
 from shardcheck.schema.layout import Layout
 from shardcheck.schema.mesh import Mesh
 from shardcheck.schema.placements import Partial, Replicate, Shard
@@ -44,7 +44,7 @@ def plainer(case: Case, space: Space) -> Iterator[Neighbour]:
     if case.args.get("root"):
         yield with_argument(case, "root", 0)
     if tensor is not None and tensor.dtype.name != "float32" and "float32" in space.dtypes:
-        yield "float32", _as_float32(case, tensor.dtype)
+        yield "float32", with_dtype(case, DTYPES["float32"])
     yield from _plainer_partials(case)
 
 
@@ -102,11 +102,14 @@ def _finite(values: HostArray) -> HostArray:
 
 
 @np.errstate(all="ignore")
-def _as_float32(case: Case, dtype: Any) -> Case:
+def with_dtype(case: Case, dtype: DType) -> Case:
+    """In place of the first tensor's, wherever that one stands."""
+    old = next(tensors_in(case.inputs)).dtype
+
     def convert(values: HostArray) -> HostArray:
-        if values.dtype != dtype:
+        if values.dtype != old:
             return values
-        return np.asarray(values.real if dtype.kind == "c" else values).astype(DTYPES["float32"])
+        return np.asarray(values if dtype.kind == "c" else values.real).astype(dtype)
 
     return with_values(case, convert, keep_dtype=False)
 

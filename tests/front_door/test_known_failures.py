@@ -91,3 +91,10 @@ def test_a_bad_file_is_one_line_and_exit_2(text, cause, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not Path("out").exists()
+
+
+def test_an_entry_does_not_cover_another_exception_of_its_type(capsys):
+    assert run_with('assert reduce != "min", "old"') == 1
+    accept_findings()
+    assert run_with('assert reduce != "max", "new"', known="known.toml") == 1
+    assert "its case no longer fails so" in capsys.readouterr().out

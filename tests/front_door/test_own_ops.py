@@ -78,8 +78,10 @@ def test_the_command_line_checks_and_replays_an_own_op():
 
 
 def norm(comm, x, error=0.0):
-    total = sum(comm.allgather(np.square(x).sum(axis=0)))
-    return np.sqrt(total) * x.dtype.type(1 + error)
+    # In float16, the sum of squares overflows once the norm reaches 256.
+    wide = x.astype(np.promote_types(x.dtype, np.float32))
+    total = sum(comm.allgather(np.square(wide).sum(axis=0)))
+    return (np.sqrt(total) * (1 + error)).astype(x.dtype)
 
 
 def norm_reference(xs):
@@ -87,12 +89,65 @@ def norm_reference(xs):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "error"), [("float32", 2e-5), ("float64", 1e-13), ("float16", 0.1)]
+    ("dtype", "error"), [("float32", 2e-5), ("float64", 1e-13), ("float16", 0.02)]
 )
 def test_the_bound_lets_rounding_pass_and_little_more(dtype, error):
     op = sc.rank_op(norm, norm_reference, "n* d", dtypes=[dtype])
     assert 0 < sc.check(op, device="host", examples=60).worst_ratio < 1
     assert finding(op, error=[error], ranks=2).check == "values"
+
+
+def layer_norm(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + x.dtype.type(1e-5))
+
+
+def log_softmax(x):
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def gelu(x):
+    return x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))) / 2
+
+
+def fake_quantised(x):
+    step = np.abs(x).max() / 127
+    return np.round(x / step) * step
+
+
+def on_each_rank(function, shapes, mine=None, **settings):
+    def reference(xs):
+        return list(map(function, xs))
+
+    return sc.rank_op(lambda comm, x: (mine or function)(x), reference, shapes, **settings)
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
+@pytest.mark.parametrize("function", [layer_norm, log_softmax, gelu, fake_quantised])
+def test_rounding_inside_an_op_raises_no_alarm(function):
+    assert sc.check(on_each_rank(function, "n d"), device="host", ranks=1, seed=2).cases > 100
+
+
+@pytest.mark.parametrize(
+    ("function", "mine", "shapes", "dtype"),
+    [
+        (layer_norm, np.zeros_like, "2 768", "bfloat16"),
+        (np.negative, lambda x: -x.astype(np.float64).astype(np.int64), "n", "int64"),
+        (log_softmax, lambda x: x - np.log(np.exp(x).sum()), "4", "float32"),
+    ],
+)
+def test_long_axes_and_large_values_hide_no_fault(function, mine, shapes, dtype):
+    record = finding(on_each_rank(function, shapes, mine, dtypes=[dtype]), ranks=1)
+    assert (record.check, saved(record)["inputs"][0][0]["dtype"]) == ("values", dtype)
+
+
+def test_a_python_number_and_an_argument_named_out_are_taken():
+    def count(comm, x, out):
+        return sum(comm.allgather(len(x))), out / 2
+
+    op = sc.rank_op(count, lambda xs, out: (sum(map(len, xs)), 1.5), "n*", arguments={"out": [3]})
+    assert sc.check(op, device="host", examples=10).cases == 10
 
 
 def test_one_result_for_all_ranks_must_have_the_same_bits():
@@ -114,7 +169,7 @@ def test_values_and_arguments_may_follow_the_lengths():
         lambda tables, ids, k: [(t[i], np.int64(k)) for t, i in zip(tables, ids, strict=True)],
         "rows d, n",
         arguments={"k": lambda rows: range(rows)},
-        values={1: lambda rng, table, ids: rng.integers(max(1, table[0]), size=ids)},
+        values={1: lambda rng, table, ids: rng.integers(table[0], size=ids)},
     )
     record = finding(op)
     table, ids = saved(record)["inputs"][0]
@@ -159,6 +214,13 @@ def test_a_reference_that_always_raises_is_named():
     ("make", "cause"),
     [
         (lambda: sc.rank_op(norm, None, "n"), "the reference must be a function"),
+        (lambda: sc.rank_op(norm, lambda xs: None, "n"), "the reference returned None"),
+        (lambda: sc.rank_op(norm, lambda xs: xs * 2, "n"), "gave a list of 2 for 1"),
+        (lambda: sc.tensor_op(norm, lambda x: x.summ(), "n"), "raised AttributeError"),
+        (
+            lambda: sc.rank_op(norm, sum, "n", arguments={"error": lambda n: 1 / 0}),
+            "for error raised",
+        ),
         (lambda: sc.rank_op(norm, sum, [3]), "shapes must be text"),
         (lambda: sc.rank_op(norm, sum, "n-1"), "invalid axis 'n-1'"),
         (lambda: sc.tensor_op(norm, sum, "n*"), "differs by rank"),

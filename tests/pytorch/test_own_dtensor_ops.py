@@ -82,9 +82,23 @@ def test_a_slow_rank_is_no_hang():
     assert sc.check(sc.dtensor_op(slow, lambda x: x, "n"), mesh="2", examples=1).cases == 1
 
 
+def test_a_folder_named_like_the_package_holds_the_user_s_code():
+    Path("shardcheck").mkdir()
+    Path("shardcheck/mine.py").write_text(
+        "import time, shardcheck as sc\n"
+        "F = sc.dtensor_op(lambda x: time.sleep(1.5) or x, lambda x: x, 'n')\n"
+    )
+    flags = ["--subject", "mine.py:F", "--mesh", 2, "--examples", 1]
+    assert shardcheck("run", *flags, cwd="shardcheck").returncode == 0
+
+
 def test_a_crash_names_its_rank_and_line():
     def crashes(x):
         return ctypes.string_at(0) if dist.get_rank() else x
 
     message = finding(crashes).message
     assert ("rank 1 died: Segmentation fault" in message, "in crashes" in message) == (True, True)
+
+
+def test_a_misuse_of_dtensor_is_no_refusal():
+    assert "mixed torch.Tensor and DTensor" in finding(lambda x: x + torch.ones(2)).message

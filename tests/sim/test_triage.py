@@ -63,6 +63,18 @@ def test_one_fault_under_every_dtype_and_reduction_is_one_record():
     assert record.nearest == "passes with 1 rank"
 
 
+def test_a_fault_of_plain_cases_does_not_hide_one_of_another_dtype_or_reduction():
+    def three_branches(comm, x, reduce):
+        y = planted.right(comm, x, reduce)
+        if x.dtype.kind == "i":
+            return np.asarray(y + (y == 2))
+        return np.asarray(y + (x.size > 3 if reduce == "sum" else x.size == 2), x.dtype)
+
+    settings = {"dtypes": ["float32", "int64"], "arguments": {"reduce": ["sum", "max"]}}
+    found = all_records("all_reduce", three_branches, examples=200, **settings)
+    assert sorted(r.needs for r in found) == [(), ("integers",), ("reduce=max",)]
+
+
 def test_a_negative_axis_is_named():
     def cumsum(comm, x, axis):
         if sc.Shard(axis) in x.layout.placements and axis >= 0:
@@ -115,7 +127,7 @@ def test_refusals_are_counted_by_reason():
 
 def test_cases_that_would_repeat_a_crash_are_mostly_left_out():
     failures, strided = Failures(), frozenset(["not contiguous"])
-    crash = failures.add(Fault("crash", "crash", ""), strided)
+    crash = failures.add(Fault("crash", "crash", ""), strided, None)
     ran = 0
     for _ in range(200):
         assert failures.is_worth_running(frozenset())
@@ -124,14 +136,14 @@ def test_cases_that_would_repeat_a_crash_are_mostly_left_out():
     assert ran == 3
 
 
-def test_loud_errors_do_not_crowd_out_a_wrong_result():
+def test_neither_loud_errors_nor_known_ones_crowd_out_a_new_failure():
     failures = Failures()
     for line in range(20):
         error = Fault("error", "KeyError", "", detail=f"raised at {line}")
-        if not failures.like(error, frozenset()):
-            failures.add(error, frozenset())
-    assert (len(failures.seen), failures.is_full) == (4, False)
-    assert failures.like(Fault("wrong", "values", ""), frozenset()) is None
+        if not failures.like(error, frozenset(), bool):
+            failures.add(error, frozenset(), None).is_known = line < 9
+    assert (len(failures.seen), failures.is_full) == (9 + 4, False)
+    assert failures.like(Fault("wrong", "values", ""), frozenset(), bool) is None
 
 
 def test_time_goes_to_ops_that_take_their_cases_and_have_shown_faults(monkeypatch):

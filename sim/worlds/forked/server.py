@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from shardcheck.sim.worlds.processes.child import SocketLink, die_with_parent
+from shardcheck.sim.worlds.processes.launcher import remove_files
 
 
 def main(descriptor: str) -> None:
@@ -21,11 +22,13 @@ def main(descriptor: str) -> None:
     # DTensor has advice on speed for most cases, which would bury a crash's last words.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    stores: set[str] = set()
     while True:
         try:
             verb, *arguments = line.recv()
         except (EOFError, OSError):
-            # The ranks die with this process.
+            # The driver has gone without tidying up. The ranks die with this process.
+            remove_files(list(stores))
             os._exit(0)
         answer: Any
         if verb == "import":
@@ -33,6 +36,7 @@ def main(descriptor: str) -> None:
         elif verb == "end":
             answer = _end(*arguments)
         else:
+            stores = {*filter(os.path.exists, stores), arguments[-1]}
             descriptors = socket.recv_fds(channel, 1, 2)[1]
             if not (answer := os.fork()):
                 line.close()

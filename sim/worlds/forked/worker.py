@@ -17,7 +17,7 @@ from shardcheck.sim.worlds.forked.messages import Counts, Ended, Glimpse
 from shardcheck.sim.worlds.processes.messages import Start
 from shardcheck.sim.worlds.processes.worker import Link, Worker, call_packed, pickle_end
 
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH, _HARNESS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 
 
 class GlooWorker(Worker):
@@ -45,7 +45,7 @@ class GlooWorker(Worker):
         helpers = time.process_time() - time.thread_time() - own / 1e9
         # A call into torch's C++ leaves its caller's frame on top, and the harness never sleeps.
         file = frame.f_code.co_filename if frame else ""
-        in_torch = file.startswith(_TORCH) or "shardcheck" in Path(file).parts
+        in_torch = file.startswith((_TORCH, _HARNESS))
         return Glimpse(frames_from(frame), _counts(), in_torch and _all_sleep(), own, helpers)
 
 
