@@ -40,6 +40,8 @@ from shardcheck.sim.worlds.forked.importing import stop_if_on_a_rank
 from shardcheck.sim.worlds.own_job import drive
 
 T = TypeVar("T")
+# How the simulator ends its word on a call that it lacks.
+_ONLY_IN_MPI = ": use the mpi world"
 
 
 def check(
@@ -72,7 +74,7 @@ def check(
             raise InputError("name the op to check, or give an op of your own and no subject")
         subject, op = op, next(iter(op.functions))
     loaded, declared = _subject(subject, op, accumulate)
-    narrowed, place = _narrow(loaded, declared, dtypes, choices), _world_for(loaded, world)
+    narrowed, first = _narrow(loaded, declared, dtypes, choices), _world_for(loaded, world)
     if isinstance(mesh, str):
         mesh = Mesh.parse(mesh)
     elif mesh is not None and not isinstance(mesh, Mesh):
@@ -83,7 +85,7 @@ def check(
         integer(examples, "examples", 1), integer(seed, "seed"), seconds(timeout, "timeout")
     )
 
-    def task() -> Record:
+    def task(place: str) -> Record:
         most = most_ranks(place, mesh.world_size if mesh else ranks)
         opened = open_world(place, most)
         checker = checker_for(declared, narrowed, opened, device_for(narrowed, device))
@@ -93,7 +95,10 @@ def check(
         recorder = _recorder(checker, subject, known, out)
         return _first_new_finding(Check(checker, recorder, space, budget), recorder, known)
 
-    return _raise_unless_passed(_in_world(place, task))
+    record = _in_world(first, partial(task, first))
+    if world is None and declared.name in loaded._ops and _ONLY_IN_MPI in (record.message or ""):
+        record = _in_world("mpi", partial(task, "mpi"))
+    return _raise_unless_passed(record)
 
 
 def _first_new_finding(check: Check, recorder: Recorder, known: Any) -> Record:

@@ -67,7 +67,7 @@ class Check:
         self._shrinker: Shrinker | None = None
         # Why nothing could be checked, if so.
         self._excuse = "no valid case could be drawn"
-        self._is_missing = self._is_concluded = False
+        self._is_missing = self._is_concluded = self._has_tried_invalid_calls = False
         self._timeout, self._slowest, self._turn_start = self._budget.timeout, 0.0, math.inf
 
     @property
@@ -86,6 +86,9 @@ class Check:
                     return record
                 if time.monotonic() > until:
                     break
+            # After the first turn, since there may be no time left after the last.
+            if not (self._has_tried_invalid_calls or self._failures.seen or self._is_missing):
+                return self._try_invalid_calls()
         return None
 
     def consider(self, verdict: Verdict) -> None:
@@ -113,14 +116,11 @@ class Check:
         self.conclude()
         return self.records[0]
 
-    def conclude(self, tries_invalid_calls: bool = True) -> None:
+    def conclude(self) -> None:
         """Records a pass, or brings its findings up to date. The first holds the check's counts."""
         if self._is_concluded:
             return
         self._is_concluded = True
-        if tries_invalid_calls and self._search and not (self._failures.seen or self._is_missing):
-            with self._turn():
-                self._try_invalid_calls()
         if self.records:
             for i, record in enumerate(self.records):
                 updated = record if i else dataclasses.replace(record, **self._counts())
@@ -207,11 +207,12 @@ class Check:
             return None
         if self._is_not_its_own(verdict):
             return None
+        timeout = self._timeout
         if verdict.fault.check == "deadline":
-            # Every further failure costs the whole deadline, so go on under a shorter one.
-            self._timeout = min(self._timeout, max(0.5, 10 * self._slowest))
+            # Every failing attempt costs the whole deadline, so shrink under a shorter one.
+            timeout = min(timeout, max(0.5, 10 * self._slowest))
         until = min(time.monotonic() + self._budget.shrink_seconds, self._budget.run_until)
-        self._shrinker = Shrinker(self._judge, verdict, self._timeout, until)
+        self._shrinker = Shrinker(self._judge, verdict, timeout, until)
         return self._shrinker
 
     def _is_not_its_own(self, verdict: Verdict) -> bool:
@@ -264,17 +265,15 @@ class Check:
         self.records.append(self._listener.add(record, found))
         return self.records[-1]
 
-    def _try_invalid_calls(self) -> None:
+    def _try_invalid_calls(self) -> Record | None:
+        self._has_tried_invalid_calls = True
         for case in self.checker.invalid_cases() if self.checker.subject.refuses_invalid else ():
             if case.mesh.size <= self._space.ranks and time.monotonic() < self._budget.run_until:
                 verdict = self._judge(case, self._timeout)
-                if verdict.fault and verdict.fault.status == "unsupported":
-                    self._count(verdict)
-                elif verdict.fault:
-                    self._record(Found(verdict))
                 if verdict.fault:
-                    return
+                    return self._record(Found(verdict)) if self._count(verdict) else None
                 self.tally.invalid_calls += 1
+        return None
 
     def _blank(self, status: Any, **fields: Any) -> Record:
         checker = self.checker

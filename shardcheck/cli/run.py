@@ -89,9 +89,9 @@ class _Run:
             if missed := take_turns(checks, self._budget.run_until, self._turn):
                 warn(f"--time ran out with {missed} of {len(checks)} checks not started")
         except KeyboardInterrupt:
-            self._conclude(tries_invalid_calls=False)
+            self._conclude()
             raise
-        self._conclude(tries_invalid_calls=True)
+        self._conclude()
         return self._session.finish()
 
     def _add(self, checker: Checker, space: Space) -> Check:
@@ -119,11 +119,11 @@ class _Run:
         if check := self._checks.get((name, world.name)):
             check.consider(verdict)
 
-    def _conclude(self, tries_invalid_calls: bool) -> None:
+    def _conclude(self) -> None:
         for check in self._checks.values():
-            ran = check.tally.cases or check.tally.declined or tries_invalid_calls
-            if check.records or (ran and self._session.has_started(check)):
-                check.conclude(tries_invalid_calls)
+            has_run = check.tally.cases or check.tally.set_aside
+            if check.records or (has_run and self._session.has_started(check)):
+                check.conclude()
 
 
 def _with_cases(checks: list[tuple[Checker, Space]]) -> list[tuple[Checker, Space]]:

@@ -66,6 +66,14 @@ def test_a_closure_with_strategies_works_in_both_worlds(world):
     assert case["inputs"][0][0]["shape"] == [1, 2]
 
 
+@pytest.mark.real_mpi
+def test_a_call_that_the_simulator_lacks_moves_the_check_to_real_ranks():
+    op = sc.rank_op(lambda comm, x: comm.allreduce(x.copy()), sum, "n")
+    assert sc.check(op, device="host", ranks=2, examples=5).world == "mpi"
+    with pytest.raises(sc.Unsupported, match="use the mpi world"):
+        sc.check(op, device="host", world="sim")
+
+
 def test_the_command_line_checks_and_replays_an_own_op():
     source = (EXAMPLES / "test_collective.py").read_text()
     Path("mine.py").write_text(source.replace("scale * sum(", "sum("))
