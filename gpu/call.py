@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 from collections import Counter
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from shardcheck.gpu.arithmetic import combine
 from shardcheck.gpu.devices import Array, Device, device_of, get_device
 from shardcheck.gpu.group import Group
 from shardcheck.schema.case import may_overlap_itself
@@ -54,6 +56,16 @@ class Call:
         """Makes it a call among `members` alone, whose ranks are their places in that list."""
         self._members, self.rank, self.size = members, members.index(self.rank), len(members)
         self.tag = tag
+
+    def among(self, members: Sequence[int]) -> Call:
+        """A phase of this call, in which some of its ranks take part."""
+        phase = copy.copy(self)
+        phase.restrict(members, self.tag)
+        return phase
+
+    def combine(self, reduce: str, left: Array, right: Array, out: Array) -> None:
+        combine(self.device, reduce, left, right, out)
+        self.group._clock.reduced(out.nbytes)
 
     @property
     def peers(self) -> list[int]:
@@ -177,6 +189,8 @@ def shape_words(shape: Sequence[int]) -> HostArray:
 
 
 def _parts(buffer: HostArray) -> list[HostArray]:
+    if buffer.size <= MESSAGE_BYTES:
+        return [buffer]
     return [buffer[start : start + MESSAGE_BYTES] for start in range(0, buffer.size, MESSAGE_BYTES)]
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from shardcheck.gpu.deadline import Deadline, RevocableComm, clock_of
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.mesh import Mesh
+from shardcheck.schema.validate import seconds
 
 if TYPE_CHECKING:
     from shardcheck.gpu.work import Work
@@ -25,19 +27,33 @@ class Group:
     """Every rank of `comm` makes the group together, and later closes it.
 
     Its messages travel on a duplicate of `comm`, where no receive of the user's can match them.
+    With a `deadline` in seconds, a call that takes longer raises TimeoutError.
     """
 
-    def __init__(self, comm: Any) -> None:
-        self._comm = comm.Dup()
-        self.rank: int = comm.Get_rank()
-        self.size: int = comm.Get_size()
+    def __init__(self, comm: Any, *, deadline: float | None = None) -> None:
+        self._open(comm, range(comm.Get_size()), deadline)
+
+    def _open(self, comm: Any, members: Sequence[int], deadline: float | None) -> None:
+        self._clock = clock_of(comm)
+        self._deadline = None if deadline is None else seconds(deadline, "deadline")
+        # The first call that missed its deadline. The ranks are out of step from then on.
+        self._missed: TimeoutError | None = None
+        timer = self._start_timer()
+        self._comm: Any = RevocableComm(comm, members, timer) if timer else comm.Dup()
+        self.rank: int = members.index(comm.Get_rank())
+        self.size: int = len(members)
         self._payload_tags = _cycle(_PAYLOAD_TAGS)
         self._collective_tags = _cycle(_COLLECTIVE_TAGS)
         self._unfinished: dict[Work[Any], None] = {}
 
     @classmethod
     def on_mesh(
-        cls, comm: Any, mesh: Mesh, axes: Iterable[int | str] | int | str | None = None
+        cls,
+        comm: Any,
+        mesh: Mesh,
+        axes: Iterable[int | str] | int | str | None = None,
+        *,
+        deadline: float | None = None,
     ) -> Group | None:
         """This rank's group along `axes` (default: all), or None if it is outside the mesh.
 
@@ -50,6 +66,12 @@ class Group:
             )
         inside = comm.Get_rank() in mesh.ranks
         color, key = _color_and_key(mesh, along, comm.Get_rank()) if inside else (mesh.size, 0)
+        if deadline is not None:
+            places = sorted((_color_and_key(mesh, along, rank), rank) for rank in mesh.ranks)
+            members = [rank for (other, _), rank in places if other == color]
+            group = cls.__new__(cls)
+            group._open(comm, members or [comm.Get_rank()], deadline)
+            return group if inside else group.close()  # type: ignore[func-returns-value]
         part = comm.Split(color, key)
         try:
             return cls(part) if inside else None
@@ -60,9 +82,13 @@ class Group:
         """Finishes the work in flight, then frees the communicator."""
         while self._unfinished:
             next(iter(self._unfinished))._finish()
-        if self._comm is not None:
+        # Open MPI can crash on freeing a communicator with a request that is stuck.
+        if self._comm is not None and not self._missed:
             self._comm.Free()
-            self._comm = None
+        self._comm = None
+
+    def _start_timer(self) -> Deadline | None:
+        return None if self._deadline is None else Deadline(self._clock, self._deadline)
 
     def __enter__(self) -> Group:
         return self

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from shardcheck.gpu.call import Call, Steps
+from shardcheck.gpu.deadline import Deadline
 from shardcheck.gpu.group import Group
 
 P = ParamSpec("P")
@@ -28,10 +29,13 @@ class Work(Generic[T]):
         self._completed = False
         self._value: Any = None
         self._error: Exception | None = None
+        self._deadline = call.group._start_timer()
         self._in_flight = _in_flight.get([])
         _in_flight.set(self._in_flight)
         self._in_flight.append(self)
         call.group._unfinished[self] = None
+        if missed := call.group._missed:
+            self._complete(None, TimeoutError(f"{call.name}: the group is broken, since {missed}"))
         self._advance()
 
     def wait(self) -> bool:
@@ -51,8 +55,9 @@ class Work(Generic[T]):
     def is_completed(self) -> bool:
         """Whether it has ended, well or badly. Never waits for another rank."""
         for work in list(self._in_flight):
-            work._requests = [request for request in work._requests if not request.Test()]
-            work._advance()
+            work._poll()
+        if self._deadline and not self._completed:
+            self._deadline.idle()
         return self._completed
 
     def is_success(self) -> bool:
@@ -82,6 +87,12 @@ class Work(Generic[T]):
 
     def _finish(self) -> None:
         while not self._completed:
+            if any(work._deadline for work in self._in_flight):
+                # MPI has no wait with a time limit.
+                timers = [work._deadline for work in self._in_flight if work._deadline]
+                if not self.is_completed() and not self._deadline:
+                    timers[0].idle()
+                continue
             family = type(self._requests[0])
             if len(self._in_flight) == 1:
                 family.Waitall(self._requests)
@@ -92,6 +103,35 @@ class Work(Generic[T]):
             work = self._in_flight[family.Waitany([one._requests[-1] for one in self._in_flight])]
             work._requests.pop()
             work._advance()
+
+    def _poll(self) -> None:
+        while not self._completed:
+            # A step needs all of its requests, so the first that has not ended settles it.
+            while self._requests and self._requests[-1].Test():
+                self._requests.pop()
+            if self._requests:
+                break
+            self._advance()
+        if not self._completed and self._deadline and self._deadline.has_passed:
+            self._give_up(self._deadline)
+
+    def _give_up(self, deadline: Deadline) -> None:
+        group, left = self._call.group, [one for one in self._requests if not one.Test()]
+        if not left:
+            return
+        for request in left:
+            request.give_up()
+        peers = sorted({request.peer for request in left} - {None})
+        awaited = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers[:8]))}"
+        error = TimeoutError(
+            f"{self._call.name} missed its deadline of {deadline.seconds:g} s on "
+            f"rank {group.rank}, waiting for {awaited if peers else 'any rank'}"
+        )
+        group._missed, self._requests = group._missed or error, []
+        deadline.clock.gave_up()
+        self._complete(None, error)
+        with self._call.scope():
+            self._steps.close()
 
     def _advance(self) -> None:
         while not self._requests and not self._completed:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from shardcheck.reports import charts, tables
+from shardcheck.reports import charts, tables, timeline
 from shardcheck.schema.record import FINDINGS, STATUSES, Evidence, Record
 from shardcheck.schema.results import write_whole
 
@@ -50,6 +50,7 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
             "record": record,
             "link": _link(home, record.case, folder),
             "script": _link(home, record.repro, folder),
+            "trace": _link(home, record.trace, folder),
             "mesh": record.evidence and _mesh_picture(record.evidence),
         }
         for number, (home, record) in enumerate(located)
@@ -69,6 +70,13 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         unsupported=_reasons([*records, *points]),
         benchmarks=tables.benchmarks(points),
         wrong_points=sum(point.is_finding for point in points),
+        simulations=[
+            (record, _link(home, record.trace, folder))
+            for home, record in located
+            if record.timeline and not record.is_finding
+        ],
+        lay_out=timeline.lay_out,
+        duration=timeline.duration,
         charts=pictures,
         runs=runs,
         drawn=drawn,

@@ -35,13 +35,12 @@ from shardcheck.sim.subjects.base import Parameters, Subject, listed, name_of
 from shardcheck.sim.subjects.load import as_subject, load_subject, op_of, spec_of
 from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.base import DEFAULT_TIMEOUT, Job
+from shardcheck.sim.worlds.calls.lacking import REMEDY
 from shardcheck.sim.worlds.choose import most_ranks, open_world, require_world
 from shardcheck.sim.worlds.forked.importing import stop_if_on_a_rank
 from shardcheck.sim.worlds.own_job import drive
 
 T = TypeVar("T")
-# How the simulator ends its word on a call that it lacks.
-_ONLY_IN_MPI = ": use the mpi world"
 
 
 def check(
@@ -96,7 +95,7 @@ def check(
         return _first_new_finding(Check(checker, recorder, space, budget), recorder, known)
 
     record = _in_world(first, partial(task, first))
-    if world is None and declared.name in loaded._ops and _ONLY_IN_MPI in (record.message or ""):
+    if world is None and declared.name in loaded._ops and REMEDY in (record.message or ""):
         record = _in_world("mpi", partial(task, "mpi"))
     return _raise_unless_passed(record)
 

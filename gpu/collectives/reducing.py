@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardcheck.gpu.arithmetic import combine, conclude
+from shardcheck.gpu.arithmetic import conclude
 from shardcheck.gpu.call import Call, Steps
 from shardcheck.gpu.collectives.buffers import deliver, fresh_copy, working_copy
 from shardcheck.gpu.collectives.trees import binomial_tree
@@ -13,14 +13,20 @@ from shardcheck.schema.dtypes import require_reduction
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.validate import axis_index, integer
 
-ALGORITHMS = ("auto", "ring", "recursive_doubling")
+ALGORITHMS = ("auto", "ring", "recursive_doubling", "hierarchical")
 # A ring sends the fewest bytes, recursive doubling the fewest messages.
 RING_FROM_BYTES = 2**16
 
 
 @Collective
 def all_reduce(
-    call: Call, x: Array, reduce: str = "sum", *, out: Array = None, algorithm: str = "auto"
+    call: Call,
+    x: Array,
+    reduce: str = "sum",
+    *,
+    out: Array = None,
+    algorithm: str = "auto",
+    ranks_per_node: int = 8,
 ) -> Steps[Array]:
     """The reduction of every rank's x, with the same bits on every rank."""
     with call.checking():
@@ -28,14 +34,17 @@ def all_reduce(
         call.check_out(out, x.shape, x.dtype)
         if algorithm not in ALGORITHMS:
             raise InputError(f"unknown algorithm {algorithm!r}; choose from {ALGORITHMS}")
-        call.same(algorithm=algorithm)
+        call.same(algorithm=algorithm, ranks_per_node=integer(ranks_per_node, "ranks_per_node", 1))
     yield from call.agree()
     result = working_copy(call, x, out)
     flat = result.reshape(-1)
     if algorithm == "ring" or (algorithm == "auto" and flat.nbytes >= RING_FROM_BYTES):
         chunks = slices(flat, split_counts("balanced", flat.size, call.size), 0)
         yield from _ring_reduce(call, chunks, reduce)
+        conclude(call.device, reduce, chunks[call.rank], call.size)
         yield from _ring_gather(call, chunks)
+    elif algorithm == "hierarchical":
+        yield from _hierarchical(call, flat, reduce, min(int(ranks_per_node), call.size))
     else:
         yield from _recursive_doubling(call, flat, reduce)
         conclude(call.device, reduce, flat, call.size)
@@ -59,7 +68,7 @@ def reduce(
     theirs = call.device.xp.empty_like(flat)
     for child in children:
         yield from call.exchange(receives=[(child, theirs)])
-        combine(call.device, reduce, flat, theirs, flat)
+        call.combine(reduce, flat, theirs, flat)
     if parent is not None:
         yield from call.exchange(sends=[(parent, flat)])
         return None
@@ -83,7 +92,7 @@ def scan(call: Call, x: Array, reduce: str = "sum", *, out: Array = None) -> Ste
             [(above, flat)] if above < call.size else [], [(below, earlier)] if below >= 0 else []
         )
         if below >= 0:
-            combine(call.device, reduce, earlier, flat, flat)
+            call.combine(reduce, earlier, flat, flat)
         distance *= 2
     conclude(call.device, reduce, flat, call.rank + 1)
     return deliver(result, out)
@@ -125,6 +134,7 @@ def _reduce_scatter(
     yield from call.agree()
     parts = [fresh_copy(call, part) for part in slices(x, lengths, axis)]
     yield from _ring_reduce(call, [part.reshape(-1) for part in parts], reduce)
+    conclude(call.device, reduce, parts[call.rank].reshape(-1), call.size)
     return deliver(parts[call.rank], out)
 
 
@@ -135,7 +145,7 @@ def _check_operand(call: Call, x: Array, reduce: str) -> None:
 
 
 def _ring_reduce(call: Call, chunks: list[Array], reduce: str) -> Steps[None]:
-    """Leaves the finished reduction of chunk r on rank r."""
+    """Leaves the reduction of chunk r on rank r."""
     rank, size = call.rank, call.size
     scratch = call.device.xp.empty(max(chunk.size for chunk in chunks), dtype=chunks[0].dtype)
     for step in range(1, size):
@@ -144,8 +154,7 @@ def _ring_reduce(call: Call, chunks: list[Array], reduce: str) -> Steps[None]:
         yield from call.exchange(
             [((rank + 1) % size, chunks[(rank - step) % size])], [((rank - 1) % size, theirs)]
         )
-        combine(call.device, reduce, theirs, mine, mine)
-    conclude(call.device, reduce, chunks[rank], size)
+        call.combine(reduce, theirs, mine, mine)
 
 
 def _ring_gather(call: Call, chunks: list[Array]) -> Steps[None]:
@@ -159,22 +168,46 @@ def _ring_gather(call: Call, chunks: list[Array]) -> Steps[None]:
 
 def _recursive_doubling(call: Call, flat: Array, reduce: str) -> Steps[None]:
     rank, paired = call.rank, 1 << (call.size.bit_length() - 1)
-    # A rank beyond the largest power of two hands its values in, and is told the result.
-    if rank >= paired:
-        yield from call.exchange(sends=[(rank - paired, flat)])
-        yield from call.exchange(receives=[(rank - paired, flat)])
+
+    def double() -> Steps[None]:
+        theirs = call.device.xp.empty_like(flat)
+        for partner in (rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)):
+            yield from call.exchange([(partner, flat)], [(partner, theirs)])
+            # max(0.0, -0.0) depends on the order, so both partners use the same one.
+            left, right = (flat, theirs) if rank < partner else (theirs, flat)
+            call.combine(reduce, left, right, flat)
+
+    return _with_guests(call, flat, reduce, paired, double())
+
+
+def _hierarchical(call: Call, flat: Array, reduce: str, per_node: int) -> Steps[None]:
+    """A ring inside each node, so that a rank takes only its share of the data between nodes."""
+    place, hosts = call.rank % per_node, call.size - call.size % per_node
+
+    def phases() -> Steps[None]:
+        node = call.among(range(call.rank - place, call.rank - place + per_node))
+        chunks = slices(flat, split_counts("balanced", flat.size, per_node), 0)
+        yield from _ring_reduce(node, chunks, reduce)
+        across = call.among(range(place, hosts, per_node))
+        yield from _recursive_doubling(across, chunks[place], reduce)
+        conclude(call.device, reduce, chunks[place], call.size)
+        yield from _ring_gather(node, chunks)
+
+    return _with_guests(call, flat, reduce, hosts, phases())
+
+
+def _with_guests(
+    call: Call, flat: Array, reduce: str, hosts: int, among_hosts: Steps[None]
+) -> Steps[None]:
+    """A rank beyond the first `hosts` hands its values in, and is told the result."""
+    if call.rank >= hosts:
+        yield from call.exchange(sends=[(call.rank - hosts, flat)])
+        yield from call.exchange(receives=[(call.rank - hosts, flat)])
         return
-    theirs, guest = call.device.xp.empty_like(flat), rank + paired
-    if guest < call.size:
+    if (guest := call.rank + hosts) < call.size:
+        theirs = call.device.xp.empty_like(flat)
         yield from call.exchange(receives=[(guest, theirs)])
-        combine(call.device, reduce, flat, theirs, flat)
-    distance = 1
-    while distance < paired:
-        partner = rank ^ distance
-        yield from call.exchange([(partner, flat)], [(partner, theirs)])
-        # max(0.0, -0.0) depends on the order, so both partners use the same one.
-        left, right = (flat, theirs) if rank < partner else (theirs, flat)
-        combine(call.device, reduce, left, right, flat)
-        distance *= 2
+        call.combine(reduce, flat, theirs, flat)
+    yield from among_hosts
     if guest < call.size:
         yield from call.exchange(sends=[(guest, flat)])

@@ -8,6 +8,7 @@ import numpy as np
 from shardcheck.gpu.devices.base import Array, Device
 from shardcheck.gpu.devices.cuda import CudaDevice, why_no_gpu
 from shardcheck.gpu.devices.host import HostDevice
+from shardcheck.gpu.devices.shapes import SHAPES, Hollow
 from shardcheck.gpu.devices.strict import StrictArray, StrictHostDevice
 from shardcheck.schema.errors import InputError
 
@@ -38,7 +39,7 @@ def get_device(name: str) -> Device:
 
 def device_of(array: object, name: str = "x") -> Device:
     if isinstance(array, np.ndarray):
-        return get_device("host")
+        return SHAPES if type(array) is Hollow else get_device("host")
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return get_device("cuda")
     if isinstance(array, StrictArray):

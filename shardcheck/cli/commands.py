@@ -93,6 +93,42 @@ def replay(
     return replay_cases(cases, Settings(subject, world, device, accumulate, timeout, out, known))
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def simulate(
+    script: Annotated[Path, Argument(metavar="SCRIPT", help="An mpi4py program.")],
+    ranks: Annotated[int, Option("-n", "--ranks", metavar="N", help="How many ranks.")],
+    args: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="For the script.")] = None,
+    schedules: Annotated[int, Option(metavar="K", help="How many schedules to try.")] = 20,
+    seed: Annotated[int, Option(metavar="S", help="The first schedule.")] = 0,
+    fault: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KIND",
+            help="slow-rank[=RANK[:SECONDS]], slow-link[=RANK-RANK[:SECONDS]] or "
+            "die[=RANK[@CALL]]. Repeatable.",
+        ),
+    ] = None,
+    cluster: Annotated[
+        Path | None, Option(metavar="FILE", help="A cluster in TOML, for a modelled time.")
+    ] = None,
+    shapes_only: Annotated[
+        bool, Option("--shapes-only", help="Long messages carry no data.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="When ranks that only compute or poll hang.  [default: 20]"),
+    ] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="Gets the report and the trace.")] = Path(
+        "out"
+    ),
+) -> int:
+    """Run an mpi4py script on simulated ranks, and explain its hangs and races."""
+    from shardcheck.cli.simulate import Flags, simulate_script
+
+    flags = Flags(ranks, schedules, seed, fault or [], cluster, shapes_only, timeout, out)
+    return simulate_script(script, args or [], flags)
+
+
 @app.command()
 def bench(
     ops: Annotated[list[str] | None, Argument(metavar="[OP_GLOB]...", help="Default: all.")] = None,

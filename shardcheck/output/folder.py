@@ -7,16 +7,19 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from shardcheck.output.trace import trace_text
 from shardcheck.schema.case import Case
 from shardcheck.schema.known import as_entries
 from shardcheck.schema.record import Record
 from shardcheck.schema.results import (
     append_record,
+    case_path,
     rewrite_records,
     save_case,
     start_results,
     write_whole,
 )
+from shardcheck.schema.timeline import Timeline
 
 # From the path of a saved case to the one command that replays it.
 Replayer = Callable[[Path], str]
@@ -48,10 +51,19 @@ class ResultsFolder:
             relative = f"repro/{Path(record.case).stem}-{record.world}.py"
             write_whole(self.path / relative, script)
             record = dataclasses.replace(record, repro=relative)
+        if record.timeline:
+            record = self._with_trace(record, record.timeline)
         if self.keeps_records:
             append_record(self.path, record)
             self.records.append(record)
         return record
+
+    def _with_trace(self, record: Record, timeline: Timeline) -> Record:
+        text = trace_text(timeline, record.op)
+        relative = case_path(record.op, text).replace("cases/", "traces/", 1)
+        write_whole(self.path / relative, text)
+        blamed = [r.rank for r in record.evidence.ranks if r.blamed] if record.evidence else []
+        return dataclasses.replace(record, timeline=timeline.excerpt(blamed), trace=relative)
 
     def amend(self, old: Record, new: Record) -> None:
         """The file follows when the report is written."""

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.json_input import of_type
+from shardcheck.schema.timeline import Timeline, read_timeline
 from shardcheck.schema.validate import integer, integers
 
 RECORD_FORMAT = 1
@@ -108,6 +109,13 @@ class Record:
     drawn: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     # For a run of several steps: figures such as the loss, each with one value a step.
     series: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # An excerpt, and the path of the whole as a trace.
+    timeline: Timeline | None = None
+    trace: str | None = None
+    trace_hash: str | None = None
+    # From a cluster description, never measured.
+    modelled_seconds: float | None = None
+    link_bytes: Mapping[str, int] = field(default_factory=dict)
     # For a benchmark point, where `seconds` is the median of one call and `cases` counts samples.
     ranks: int | None = None
     bytes: int | None = None
@@ -157,7 +165,7 @@ class Record:
             line += f", error/bound {self.worst_ratio:.2f}"
         if self.message:
             line += ": " + " ".join(self.message.split())
-        return _printable(line)
+        return printable(line)
 
     def remarks(self) -> list[str]:
         once = "it did not recur on fresh processes: look for a race, or state kept between calls"
@@ -175,7 +183,7 @@ class Record:
             details.append(f"replay: {self.replay}")
         if self.repro:
             details.append(f"script: {self.repro}, in the results folder")
-        return "\n".join([self.verdict_line(), *(f"    {_printable(line)}" for line in details)])
+        return "\n".join([self.verdict_line(), *(f"    {printable(line)}" for line in details)])
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
@@ -206,7 +214,7 @@ class Record:
         return cls(**known, extra=extra)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escapes control characters, so that a subject's text cannot steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
@@ -277,7 +285,10 @@ _READERS: dict[str, Any] = {
     "needs": lambda value, name: tuple(_text(item, name) for item in of_type(value, list, name)),
     "found_after": _count,
     "confirmed": lambda value, name: of_type(value, bool, name),
-    "set_aside": _counts,
+    **dict.fromkeys(("set_aside", "link_bytes"), _counts),
+    **dict.fromkeys(("trace", "trace_hash"), _text),
+    "modelled_seconds": _number,
+    "timeline": read_timeline,
     "seed": integer,
     "ratios": lambda value, name: integers(value, name, 0, 2**53),
     "drawn": _drawn,

@@ -92,7 +92,11 @@ BUILTIN = _Builtin(
         **{name: {"with_shape": (True, True, True, False)} for name in TENSOR_FUNCTIONS},
         **TRAINING_OPTIONS,
         **MOE_OPTIONS,
-        "all_reduce": {"algorithm": ("ring", "recursive_doubling", "auto"), **_POLL},
+        "all_reduce": {
+            "algorithm": ("ring", "recursive_doubling", "auto", "hierarchical"),
+            "ranks_per_node": (2, 3, 1, 8),
+            **_POLL,
+        },
         "sparse_all_reduce": {"algorithm": ("all_gather", "index_range"), **_POLL},
         "send_recv": {"any_source": (False, True)},
     },

@@ -182,6 +182,8 @@ def _relaid(
                 return
         is_permuted = edit is smaller_meshes and list(case.mesh.ranks) != sorted(case.mesh.ranks)
         for edited in edit(layouts):
+            if any(target.shape != edited[0].shape for target in edited[len(case.layouts) :]):
+                continue
             yield from (relaid(case, edited, from_end) for from_end in (False, True))
             if is_permuted:
                 mesh = Mesh(edited[0].mesh.shape, edited[0].mesh.ranks[::-1])

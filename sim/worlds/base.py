@@ -5,6 +5,7 @@ from __future__ import annotations
 import bdb
 import contextvars
 import functools
+import os
 import sysconfig
 import traceback
 from abc import ABC, abstractmethod
@@ -15,6 +16,8 @@ from types import FrameType
 from typing import Any, Literal
 
 from shardcheck.schema.errors import Unsupported
+from shardcheck.schema.record import Status
+from shardcheck.schema.timeline import Timeline
 
 DEFAULT_TIMEOUT = 20.0
 _HARNESS = str(Path(__file__).parent.parent)
@@ -24,6 +27,7 @@ _FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
 _TORCH_TABLE = "/torch/testing/_internal/"
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
+_home: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Job:
     payloads: Mapping[int, Any]
     schedule: int = 0
     device: str = "host"
+    # Whether the outcome should have a timeline.
+    traced: bool = False
 
     @property
     def world_size(self) -> int:
@@ -56,7 +62,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-        own = bool(frames) and _is_users_own(frames[0][0].f_code.co_filename)
+        own = bool(frames) and is_users_own(frames[0][0].f_code.co_filename)
         try:
             text = str(error)[:_MOST_CHARACTERS]
         except Exception:
@@ -89,7 +95,6 @@ class Pending:
     line: str
 
     def __str__(self) -> str:
-
         who = name_ranks(self.peers) if self.peers else "any rank"
         if self.kind == "collective":
             return f"{who} to call {self.call}"
@@ -120,6 +125,17 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class Misuse:
+    """A rule of MPI's that the simulator saw broken."""
+
+    status: Status
+    check: str
+    message: str
+    blamed: tuple[int, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Outcome:
     results: Mapping[int, Any] = field(default_factory=dict)
     failures: Mapping[int, Failure] = field(default_factory=dict)
@@ -129,6 +145,10 @@ class Outcome:
     # Set when the stalls are not a proven deadlock: the seconds after which the run was ended.
     deadline: float | None = None
     crash: Crash | None = None
+    misuse: Misuse | None = None
+    # Where each rank met the death that was injected.
+    dead: Mapping[int, str] = field(default_factory=dict)
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)
@@ -176,9 +196,9 @@ def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         code = frame.f_code
         if code is run_program.__code__:
             break
-        if _is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
+        if is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
             # What shardcheck's own library does inside a call would only bury the caller's line.
-            found = [entry for entry in found if _is_users_own(entry[0])]
+            found = [entry for entry in found if is_users_own(entry[0])]
         is_ours = code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES))
         if not is_ours and _TORCH_TABLE not in code.co_filename:
             found.append((code.co_filename, number, code.co_name))
@@ -186,15 +206,26 @@ def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
 
 
 @functools.cache
-def _is_users_own(file: str) -> bool:
+def is_users_own(file: str) -> bool:
     installed = "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return not installed and not file.startswith((_HARNESS, str(_LIBRARY), _FRONT_DOOR))
 
 
 def short_path(path: str) -> str:
+    return _short_path(path, _home or os.getcwd())  # noqa: PTH109
+
+
+def keep_paths_relative_to(folder: Path) -> None:
+    """For a process whose ranks may each change their folder."""
+    global _home
+    _home = str(folder)
+
+
+@functools.cache
+def _short_path(path: str, home: str) -> str:
     if "-packages/" in path:
         return path.rpartition("-packages/")[2]
-    for base in (Path.cwd(), Path(_HARNESS).parent.parent):
+    for base in (Path(home), Path(_HARNESS).parent.parent):
         if Path(path).is_relative_to(base) and base != base.parent:
             return str(Path(path).relative_to(base))
     return path

@@ -68,7 +68,11 @@ def test_a_closure_with_strategies_works_in_both_worlds(world):
 
 @pytest.mark.real_mpi
 def test_a_call_that_the_simulator_lacks_moves_the_check_to_real_ranks():
-    op = sc.rank_op(lambda comm, x: comm.allreduce(x.copy()), sum, "n")
+    def total(comm, x):
+        comm.Send_init(b"", 0).Free()
+        return comm.allreduce(x.copy())
+
+    op = sc.rank_op(total, sum, "n")
     assert sc.check(op, device="host", ranks=2, examples=5).world == "mpi"
     with pytest.raises(sc.Unsupported, match="use the mpi world"):
         sc.check(op, device="host", world="sim")

@@ -36,7 +36,7 @@ def test_a_send_is_buffered_or_not_by_seed():
         sc.run_ranks(program, 2, schedule=0)
 
 
-def test_a_send_buffer_is_read_at_any_time_up_to_completion():
+def test_a_send_buffer_that_is_written_before_completion_is_a_finding_under_every_seed():
     def program(comm):
         x = np.zeros(1)
         if comm.rank:
@@ -48,7 +48,9 @@ def test_a_send_buffer_is_read_at_any_time_up_to_completion():
         x[0] = 2
         return None
 
-    assert {sc.run_ranks(program, 2, schedule=seed)[1] for seed in SEEDS} == {0, 1}
+    for seed in SEEDS:
+        with pytest.raises(sc.Finding, match="the send buffer of Isend"):
+            sc.run_ranks(program, 2, schedule=seed)
 
 
 def test_a_receive_buffer_holds_poison_until_completion():
@@ -64,8 +66,8 @@ def test_a_receive_buffer_holds_poison_until_completion():
 
 
 def test_a_call_that_it_lacks_is_unsupported_and_no_finding():
-    with pytest.raises(sc.Unsupported, match=r"no comm\.Allreduce: use the mpi world"):
-        sc.run_ranks(lambda comm: comm.rank or comm.Allreduce(None, None), 2)
+    with pytest.raises(sc.Unsupported, match=r"no comm\.Send_init: use the mpi world"):
+        sc.run_ranks(lambda comm: comm.rank or comm.Send_init(b"", 0), 2)
 
 
 def test_a_request_class_imported_by_name_is_unsupported_and_no_finding():
@@ -78,7 +80,7 @@ def test_a_request_class_imported_by_name_is_unsupported_and_no_finding():
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
-        (lambda comm: comm.Bcast(np.zeros(1 + comm.rank)), "Bcast of 8 bytes into 16"),
+        (lambda comm: comm.Bcast(np.zeros(1 + comm.rank)), "collectives differ in count"),
         (lambda comm: comm.Send(b"", 0, 2**31 - 1), "invalid tag"),
     ],
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardcheck.sim.worlds.calls.buffers import message_bytes
+from shardcheck.sim.worlds.calls.buffers import Pickled, PickleRoom, message
 from shardcheck.sim.worlds.calls.library import constant, mpi_error
 from shardcheck.sim.worlds.calls.request import Envelope, Request, Transfer
 
@@ -32,6 +32,8 @@ class PointToPoint:
     def _send(self, buf: Any, dest: int, tag: int, synchronous: bool = False) -> Request:
         if dest == constant("PROC_NULL"):
             return Request()
+        if dest is None or tag is None:
+            raise TypeError("an integer is required")
         self._require_valid(dest, tag)
         return Request(self._post_send(buf, dest, tag, synchronous))
 
@@ -55,7 +57,7 @@ class PointToPoint:
 
     def Irecv(self, buf: Any, source: int | None = None, tag: int | None = None) -> Request:
         if source == constant("PROC_NULL"):
-            return Request(known=_from_nobody())
+            return Request(known=from_nobody())
         return Request(self._post_receive(buf, *self._pattern(source, tag)))
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
@@ -100,7 +102,9 @@ class PointToPoint:
         recvtag: int | None = None,
         status: Any = None,
     ) -> None:
-        outgoing = message_bytes(buf, writable=True).copy()
+        memory, element, _ = message(buf, writable=True)
+        is_plain = element.name and element.held is None and element.dtype.kind != "V"
+        outgoing = memory.view(element.dtype).copy() if is_plain else memory.tobytes()
         self.Sendrecv(outgoing, dest, sendtag, buf, source, recvtag, status)
 
     def Probe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> bool:
@@ -120,16 +124,16 @@ class PointToPoint:
 
     def _probe(self, source: int | None, tag: int | None) -> Envelope:
         if source == constant("PROC_NULL"):
-            return _from_nobody()
+            return from_nobody()
         envelope = self._post_probe(*self._pattern(source, tag)).wait()
         assert envelope is not None
         return envelope
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return self._send(pickle.dumps(obj), dest, tag)
+        return self._send(Pickled.of(obj), dest, tag)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return self._send(pickle.dumps(obj), dest, tag, synchronous=True)
+        return self._send(Pickled.of(obj), dest, tag, synchronous=True)
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         self.isend(obj, dest, tag).Wait()
@@ -140,7 +144,7 @@ class PointToPoint:
     def irecv(self, buf: Any = None, source: int | None = None, tag: int | None = None) -> Request:
         if buf is None or isinstance(buf, int):
             buf = np.empty(_IRECV_BYTES if buf is None else buf, np.uint8)
-        memory = message_bytes(buf, writable=True)
+        memory = message(buf, writable=True).memory.view(PickleRoom)
         request = self.Irecv(memory, source, tag)
         request._decode = lambda envelope: pickle.loads(memory[: envelope.size].tobytes())
         return request
@@ -168,5 +172,5 @@ class PointToPoint:
         return received
 
 
-def _from_nobody() -> Envelope:
+def from_nobody() -> Envelope:
     return Envelope(constant("PROC_NULL"), constant("ANY_TAG"), 0)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shardcheck.schema.errors import Unsupported
 from shardcheck.sim.worlds.base import Pending, short_path
+from shardcheck.sim.worlds.calls.lacking import Imitation
 from shardcheck.sim.worlds.calls.library import constant, loaded_mpi
 
 _WORLDS = str(Path(__file__).parent.parent)
@@ -35,6 +35,22 @@ class Envelope(NamedTuple):
             status.Set_cancelled(self.cancelled)
 
 
+class _Ownership(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, file.startswith(_WORLDS))
+
+
+_IS_OURS = _Ownership()
+
+
+def outermost_call(frame: FrameType) -> FrameType:
+    """The frame of the MPI call that a subject made, or `frame` itself outside of one."""
+    if _IS_OURS[frame.f_code.co_filename]:
+        while (caller := frame.f_back) and _IS_OURS[caller.f_code.co_filename]:
+            frame = caller
+    return frame
+
+
 class Origin(NamedTuple):
     """The MPI call that a subject is making, and from where."""
 
@@ -44,10 +60,13 @@ class Origin(NamedTuple):
 
     @classmethod
     def here(cls, start: FrameType | None = None) -> Origin:
-        frame, call = start or sys._getframe(1), ""
-        while frame.f_code.co_filename.startswith(_WORLDS) and frame.f_back:
-            frame, call = frame.f_back, frame.f_code.co_name
-        return cls(call, frame.f_code.co_filename, frame.f_lineno)
+        return cls.of_call(outermost_call(start or sys._getframe(1)))
+
+    @classmethod
+    def of_call(cls, frame: FrameType) -> Origin:
+        is_ours = _IS_OURS[frame.f_code.co_filename]
+        caller = (frame.f_back or frame) if is_ours else frame
+        return cls(frame.f_code.co_name * is_ours, caller.f_code.co_filename, caller.f_lineno)
 
     @property
     def line(self) -> str:
@@ -94,13 +113,6 @@ class Transfer(ABC):
         return self.collect()
 
 
-class _LackingCallsAreUnsupported(type):
-    def __getattr__(cls, name: str) -> NoReturn:
-        if name.lower().startswith("get_status_"):
-            raise Unsupported(f"shardcheck's requests have no {name}")
-        raise AttributeError(f"Request has no attribute {name!r}")
-
-
 def _over_requests(method: Callable[..., Any]) -> Any:
     """A class method that leaves a list of the library's own requests to the library."""
 
@@ -117,7 +129,7 @@ def _over_requests(method: Callable[..., Any]) -> Any:
     return classmethod(call)
 
 
-class Request(metaclass=_LackingCallsAreUnsupported):
+class Request(Imitation, of="Request"):
     def __init__(self, transfer: Transfer | None = None, known: Envelope | None = None) -> None:
         """`known` is the status of a request that is complete from the start."""
         self._transfer, self._known = transfer, known
@@ -262,17 +274,3 @@ def _ready(active: dict[int, Transfer], block: bool) -> list[int]:
     elif transfers and not any(transfer.ready for transfer in transfers):
         transfers[0].endpoint.block(transfers)
     return [i for i, transfer in active.items() if transfer.ready]
-
-
-@contextmanager
-def as_mpi_request() -> Iterator[None]:
-    """Makes `MPI.Request.Waitall(...)` in a subject reach this class; the real one refuses it."""
-    mpi = loaded_mpi()
-    if mpi is None:
-        yield
-        return
-    real, mpi.Request = mpi.Request, Request
-    try:
-        yield
-    finally:
-        mpi.Request = real

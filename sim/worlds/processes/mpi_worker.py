@@ -14,7 +14,8 @@ from mpi4py import MPI
 from shardcheck.gpu.devices.cuda import use_gpu, why_no_gpu
 from shardcheck.schema.errors import Unsupported
 from shardcheck.sim.worlds.base import Abandoned, Stall, frames_from, run_program
-from shardcheck.sim.worlds.calls.request import Origin, as_mpi_request
+from shardcheck.sim.worlds.calls.library import in_place_of_mpi4pys
+from shardcheck.sim.worlds.calls.request import Origin, Request
 from shardcheck.sim.worlds.processes.ledger import Ledger
 from shardcheck.sim.worlds.processes.messages import Drain, Finished, Sighting, Start, Unwind
 from shardcheck.sim.worlds.processes.watched import WatchedComm
@@ -88,7 +89,7 @@ class MpiWorker(Worker):
         everyone.Free()
         try:
             program = functools.partial(self._on_device, device, order)
-            with as_mpi_request():
+            with in_place_of_mpi4pys(Request):
                 end = run_program(program, comm, payload)
             return Finished(pickle_end(end), ledger.accounts())
         except Abandoned:

@@ -13,7 +13,7 @@ from typing import Any
 from mpi4py import MPI
 
 from shardcheck.schema.errors import Unsupported
-from shardcheck.sim.worlds.calls.buffers import message_bytes
+from shardcheck.sim.worlds.calls.buffers import message
 from shardcheck.sim.worlds.calls.library import mpi_error
 from shardcheck.sim.worlds.calls.pairs import PointToPoint
 from shardcheck.sim.worlds.calls.request import Request, Transfer
@@ -142,8 +142,8 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
 
 def _room_in(buf: Any) -> int | None:
     try:
-        return message_bytes(buf, writable=True).size
-    except (Unsupported, BufferError, TypeError, ValueError):
+        return message(buf, writable=True).memory.size
+    except (Unsupported, BufferError, KeyError, TypeError, ValueError):
         # The library took it, and knows more forms: datatypes with gaps, a GPU's memory.
         return None
 

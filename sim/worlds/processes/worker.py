@@ -29,6 +29,7 @@ from shardcheck.sim.worlds.processes.messages import (
     Stop,
     unpack_program,
 )
+from shardcheck.sim.worlds.simulated.network import Conditions
 from shardcheck.sim.worlds.simulated.world import SimulatedWorld
 
 
@@ -128,7 +129,9 @@ class SimulatorWorker(Worker):
         """`running[0]` is kept at the rank that has the processor; the driver can read it too."""
         super().__init__(link)
         self._running = running
-        self._world = SimulatedWorld(on_switch=functools.partial(running.__setitem__, 0))
+        self._world = SimulatedWorld(
+            Conditions(on_switch=functools.partial(running.__setitem__, 0))
+        )
 
     def carry_out(self, order: Start) -> Finished:
         try:

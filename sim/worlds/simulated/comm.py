@@ -3,141 +3,293 @@
 from __future__ import annotations
 
 import operator
-import pickle
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
-from shardcheck.schema.errors import Unsupported
-from shardcheck.sim.worlds.calls.buffers import message_bytes
+from shardcheck.sim.worlds.base import Misuse
+from shardcheck.sim.worlds.calls.buffers import message
+from shardcheck.sim.worlds.calls.lacking import Imitation, lack
 from shardcheck.sim.worlds.calls.library import constant, loaded_mpi, mpi_error
-from shardcheck.sim.worlds.calls.pairs import PointToPoint
-from shardcheck.sim.worlds.calls.request import Transfer
-from shardcheck.sim.worlds.simulated.network import Network, Seat
+from shardcheck.sim.worlds.calls.pairs import PointToPoint, from_nobody
+from shardcheck.sim.worlds.calls.request import Origin, Request, Transfer
+from shardcheck.sim.worlds.simulated import collectives
+from shardcheck.sim.worlds.simulated.context import Context, Seat
+from shardcheck.sim.worlds.simulated.groups import Group, members_of
+from shardcheck.sim.worlds.simulated.matched import Message
+from shardcheck.sim.worlds.simulated.meetings import Part, Terms
+from shardcheck.sim.worlds.simulated.object_collectives import ObjectCollectives
+from shardcheck.sim.worlds.simulated.rank import SimulatedRank
+
+_COLLECTIVES: dict[str, Callable[..., Part]] = {
+    "Barrier": collectives.barrier,
+    "Bcast": collectives.bcast,
+    **dict.fromkeys(("Gather", "Gatherv"), collectives.gather),
+    **dict.fromkeys(("Scatter", "Scatterv"), collectives.scatter),
+    **dict.fromkeys(("Allgather", "Allgatherv"), collectives.allgather),
+    **dict.fromkeys(("Alltoall", "Alltoallv"), collectives.alltoall),
+    "Reduce": collectives.reduce,
+    "Allreduce": collectives.allreduce,
+    "Reduce_scatter_block": collectives.reduce_scatter_block,
+    "Reduce_scatter": collectives.reduce_scatter,
+    **dict.fromkeys(("Scan", "Exscan"), collectives.scan),
+}
 
 
-class SimulatedComm(PointToPoint):
+class SimulatedComm(PointToPoint, ObjectCollectives, Imitation, of="Intracomm"):
     # MPICH's, over UCX.
     _largest_tag = 2**29 - 1
+    _name = ""
 
-    def __init__(self, network: Network, seat: Seat) -> None:
-        self._network, self._place, self._members = network, seat, seat.members
-        self.rank, self.size = seat.rank, len(seat.members)
-        self._collectives = 0
-        self._freed = False
+    def __init__(self, comm: SimulatedComm | None = None) -> None:
+        self._place: Seat | None = None
+        if comm is not None:
+            vars(self).update(vars(comm))
+
+    @classmethod
+    def at(cls, seat: Seat, name: str = "") -> Any:
+        comm = cls()
+        comm._place, comm._members, comm._name = seat, seat.context.members, name
+        return comm
 
     def Get_rank(self) -> int:
-        return self.rank
+        return self._seat.rank
 
     def Get_size(self) -> int:
-        return self.size
+        return len(self._seat.context.members)
 
-    def Barrier(self) -> None:
-        self._meet("Barrier")
+    def Get_group(self) -> Group:
+        return Group.of(self._seat.context.members)
 
-    barrier = Barrier
+    def Get_name(self) -> str:
+        return self._name
 
-    def Bcast(self, buf: Any, root: int = 0) -> None:
-        # Messages rather than a meeting: MPI lets root leave before the others have come.
-        self._require_root(root)
-        seat = self._seat._replace(context=(self._seat.context, "Bcast"))
-        memory, turn = message_bytes(buf, writable=self.rank != root), self._next_turn()
-        if self.rank != root:
-            sent = self._network.receive(seat, memory, root, turn).wait()
-            if sent and sent.size != memory.size:
-                raise mpi_error("ERR_COUNT", f"Bcast of {sent.size} bytes into {memory.size}")
-            return
-        others = [rank for rank in range(self.size) if rank != root]
-        for sending in [self._network.send(seat, memory, rank, turn, False) for rank in others]:
-            sending.wait()
+    def Set_name(self, name: str) -> None:
+        self._name = name
 
-    def bcast(self, obj: Any, root: int = 0) -> Any:
-        self._require_root(root)
-        present = self._meet(("bcast", root), pickle.dumps(obj) if self.rank == root else None)
-        return pickle.loads(present[root].value)
+    def Get_topology(self) -> int:
+        return constant("UNDEFINED")
 
-    def allgather(self, sendobj: Any) -> list[Any]:
-        present = self._meet("allgather", pickle.dumps(sendobj))
-        return [pickle.loads(present[rank].value) for rank in range(self.size)]
+    def Is_inter(self) -> bool:
+        return False
 
-    def Dup(self, info: Any = None) -> SimulatedComm:
-        self._meet("Dup")
-        context = self._seat.context, self._collectives
-        return SimulatedComm(self._network, self._seat._replace(context=context))
+    def Is_intra(self) -> bool:
+        return True
 
-    Clone = Dup
+    rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
+    name, is_inter, is_intra = property(Get_name, Set_name), property(Is_inter), property(Is_intra)
+    topology = property(lambda self: self.Get_topology())
+    is_topo = property(lambda self: self.Get_topology() != constant("UNDEFINED"))
+
+    @property
+    def shardcheck_clock(self) -> SimulatedRank:
+        """shardcheck.gpu times its deadlines by this, where a communicator has it."""
+        return self._seat.endpoint
+
+    def Get_attr(self, keyval: int) -> int:
+        return self._largest_tag if keyval == constant("TAG_UB") else lack("comm.Get_attr")
+
+    def Set_errhandler(self, errhandler: Any) -> None:
+        if errhandler is not loaded_mpi().ERRORS_RETURN:
+            lack("comm.Set_errhandler but for ERRORS_RETURN")
+
+    def Compare(self, comm: SimulatedComm) -> int:
+        if self._seat.context is comm._seat.context:
+            return constant("IDENT")
+        likeness = self.Get_group().Compare(comm.Get_group())
+        return constant("CONGRUENT") if likeness == constant("IDENT") else likeness
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        rank = self._seat.endpoint
+        text = f"rank {rank.number} called Abort({errorcode}) at {Origin.here().line}"
+        rank.halt(Misuse("crash", "abort", text, (rank.number,)))
+
+    def Mprobe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> Any:
+        return self._matched_probe(source, tag, status, Request.Wait)
+
+    def Improbe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> Any:
+        return self._matched_probe(source, tag, status, Request.Test)
+
+    mprobe, improbe = Mprobe, Improbe
+
+    def Dup(self, info: Any = None) -> Any:
+        twin, part = self._duplicate("Dup")
+        part.outcome()
+        return twin
+
+    Clone = Dup_with_info = Dup
+
+    def Idup(self, info: Any = None) -> tuple[Any, Request]:
+        twin, part = self._duplicate("Idup")
+        return twin, Request(part.join())
 
     def Split(self, color: int = 0, key: int = 0) -> Any:
-        color, key = operator.index(color), operator.index(key)
+        color = operator.index(color)
         if color < 0 and color != constant("UNDEFINED"):
             raise mpi_error("ERR_ARG", f"invalid color {color}")
-        present = self._meet("Split", (color, key))
-        if color == constant("UNDEFINED"):
-            return loaded_mpi().COMM_NULL if loaded_mpi() else None
-        # Whoever comes first sorts for all, so that a split is not quadratic in the ranks.
-        if present[0].split is None:
-            present[0].split = self._sort_into_parts({r: a.value for r, a in present.items()})
-        rank, members = present[0].split[self.rank]
-        context = self._seat.context, self._collectives, color
-        return SimulatedComm(self._network, Seat(self._seat.endpoint, context, rank, members))
+        return self._split(Terms("Split"), None if color < 0 else color, operator.index(key))
+
+    def Split_type(self, split_type: int, key: int = 0, info: Any = None) -> Any:
+        if split_type not in (constant("COMM_TYPE_SHARED"), constant("UNDEFINED")):
+            lack("comm.Split_type but for COMM_TYPE_SHARED")
+        rank = self._seat.endpoint
+        node = rank.network.costs.cluster.node_of(rank.number) if rank.network.costs else 0
+        color = None if split_type == constant("UNDEFINED") else node
+        return self._split(Terms("Split_type"), color, operator.index(key))
+
+    def Create(self, group: Group) -> Any:
+        members, me = self._within(group), self._seat.endpoint.number
+        if me not in members:
+            return self._split(Terms("Create"), None, 0)
+        comm = self._split(Terms("Create"), members, members.index(me))
+        if comm.size != len(members):
+            raise mpi_error("ERR_GROUP", "invalid group: its ranks did not all pass the same one")
+        return comm
+
+    def Create_group(self, group: Group, tag: int = 0) -> Any:
+        members, (rank, context, _) = self._within(group), self._seat
+        if rank.number not in members:
+            return null_comm()
+        if (members, tag) not in context.subgroups:
+            name = f"a group of {context.name}"
+            context.subgroups[members, tag] = rank.network.new_context(members, name)
+        among = Seat(rank, context.subgroups[members, tag], members.index(rank.number))
+        return SimulatedComm.at(among)._split(Terms("Create_group"), 0, among.rank)
+
+    def Create_cart(self, dims: Sequence[int], periods: Any = None, reorder: bool = False) -> Any:
+        from shardcheck.sim.worlds.simulated.cartesian import SimulatedCart
+
+        return SimulatedCart.over(self, dims, periods)
 
     def Free(self) -> None:
-        self._place, self._freed = self._seat, True
+        if self._name in ("MPI_COMM_WORLD", "MPI_COMM_SELF") or not self._seat:
+            raise mpi_error("ERR_COMM", f"invalid communicator: {self._name} cannot be freed")
+        self._place = None
 
     def free(self) -> None:
-        self._freed = True
+        if self and self._name not in ("MPI_COMM_WORLD", "MPI_COMM_SELF"):
+            self.Free()
 
     def __bool__(self) -> bool:
-        return not self._freed
+        return self._place is not None
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (not self and other is getattr(loaded_mpi(), "COMM_NULL", self))
+        if issubclass(type(other), SimulatedComm):
+            return self._place == other._place  # type: ignore[attr-defined, no-any-return]
+        return not self and other is null_comm()
 
     __hash__ = object.__hash__
+
+    def __reduce__(self) -> Any:
+        if self._name not in ("MPI_COMM_WORLD", "MPI_COMM_SELF"):
+            raise ValueError("cannot serialize object")
+        return _predefined, (self._name.removeprefix("MPI_"),)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Lets `isinstance(comm, MPI.Comm)` hold. Compiled code looks at the real type."""
-        return loaded_mpi().Intracomm if loaded_mpi() else type(self)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or (loaded_mpi() and not hasattr(loaded_mpi().Intracomm, name)):
-            raise AttributeError(f"a communicator has no attribute {name!r}")
-        raise Unsupported(f"the simulator has no comm.{name}: use the mpi world")
+        real = getattr(loaded_mpi(), self._imitated, SimulatedComm)
+        return type(self) if issubclass(real, SimulatedComm) else real
 
     @property
     def _seat(self) -> Seat:
-        if self._freed:
-            raise mpi_error("ERR_COMM", "invalid communicator: it was freed")
+        if self._place is None:
+            raise mpi_error("ERR_COMM", "invalid communicator: it is null, or was freed")
         return self._place
 
+    def _require_valid(self, rank: int | None, tag: int | None) -> None:
+        if self._seat:
+            super()._require_valid(rank, tag)
+
     def _post_send(self, buf: Any, dest: int, tag: int, synchronous: bool) -> Transfer:
-        dest, tag = operator.index(dest), operator.index(tag)
-        return self._network.send(self._seat, message_bytes(buf, False), dest, tag, synchronous)
+        seat, dest, tag = self._seat, operator.index(dest), operator.index(tag)
+        return seat.endpoint.network.send(seat, message(buf, False), dest, tag, synchronous)
 
     def _post_receive(self, buf: Any, source: int | None, tag: int | None) -> Transfer:
-        source = None if source is None else operator.index(source)
-        return self._network.receive(self._seat, message_bytes(buf, True), source, tag)
+        seat, source = self._seat, None if source is None else operator.index(source)
+        return seat.endpoint.network.receive(seat, message(buf, True), source, tag, True)
 
     def _post_probe(self, source: int | None, tag: int | None) -> Transfer:
-        return self._network.receive(self._seat, None, source, tag)
+        return self._seat.endpoint.network.receive(self._seat, None, source, tag, False)
 
-    def _next_turn(self) -> int:
-        self._collectives += 1
-        return self._collectives
+    def _matched_probe(self, source: int | None, tag: int | None, status: Any, ask: Any) -> Any:
+        if source == constant("PROC_NULL"):
+            from_nobody().fill(status)
+            return Message.found_by(None)
+        seat = self._seat
+        probe = seat.endpoint.network.receive(seat, None, *self._pattern(source, tag), True)
+        if ask(request := Request(probe), status):
+            return Message.found_by(probe)
+        request.Free()
+        return None
 
-    def _meet(self, kind: Any, value: Any = None) -> Any:
-        return self._network.meet(self._seat, (self._next_turn(), kind), value)
+    def _duplicate(self, kind: str) -> tuple[SimulatedComm, Part]:
+        seat, twin = self._seat, type(self)(self) if self.is_topo else SimulatedComm(self)
+        twin._place, twin._name = None, ""
 
-    def _require_root(self, root: int) -> None:
-        if not 0 <= root < self.size:
-            raise mpi_error("ERR_ROOT", f"invalid root {root} among {self.size} ranks")
+        def finish(part: Part) -> None:
+            context = part.meeting.once("twin", lambda: _context_of(part, seat.context.members))
+            twin._place = seat._replace(context=context)
 
-    def _sort_into_parts(self, wishes: dict[int, tuple[int, int]]) -> dict[int, Any]:
-        """For each old rank, its new rank and its part's members."""
-        parts: dict[int, list[int]] = {}
-        for rank in sorted(wishes, key=lambda rank: (wishes[rank][1], rank)):
-            parts.setdefault(wishes[rank][0], []).append(rank)
-        places = {}
-        for part in parts.values():
-            members = tuple(self._members[rank] for rank in part)
-            places.update({old: (new, members) for new, old in enumerate(part)})
-        return places
+        return twin, Part(seat, Terms(kind), finish=finish)
+
+    def _split(self, terms: Terms, color: Hashable, key: int, kind: Any = None) -> Any:
+        part = Part(self._seat, terms, (color, key))
+        part.outcome()
+        if color is None:
+            return null_comm()
+        context, rank = part.meeting.once("parts", lambda: _sort_into_parts(part))[self.rank]
+        return (kind or SimulatedComm).at(Seat(part.endpoint, context, rank))
+
+    def _within(self, group: Group) -> tuple[int, ...]:
+        if not set(members := members_of(group)) <= set(self._seat.context.members):
+            raise mpi_error("ERR_GROUP", "invalid group: it has ranks outside the communicator")
+        return members
+
+
+def null_comm() -> Any:
+    return loaded_mpi().COMM_NULL if loaded_mpi() else None
+
+
+def _predefined(name: str) -> Any:
+    return getattr(loaded_mpi(), name)
+
+
+def _context_of(part: Part, members: tuple[int, ...]) -> Context:
+    origin = part.meeting.parts[0].origin
+    name = f"the communicator from {origin.call} at {origin.line}"
+    return part.endpoint.network.new_context(members, name)
+
+
+def _sort_into_parts(part: Part) -> dict[int, tuple[Context, int]]:
+    """For each old rank, its new context and rank."""
+    wishes, numbers = part.meeting.values, part.seat.context.members
+    by_color: dict[Hashable, list[int]] = {}
+    for rank in sorted(range(len(wishes)), key=lambda rank: wishes[rank][1]):
+        by_color.setdefault(wishes[rank][0], []).append(rank)
+    places = {}
+    for ranks in by_color.values():
+        context = _context_of(part, tuple(numbers[rank] for rank in ranks))
+        places.update({old: (context, new) for new, old in enumerate(ranks)})
+    return places
+
+
+def add_collective(
+    cls: type, name: str, make: Callable[..., Part], takes_comm: bool = False
+) -> None:
+    """Gives a class the blocking call `name`, and its nonblocking twin."""
+    twin = f"I{name.lower()}"
+
+    def blocking(self: SimulatedComm, *args: Any, **kwargs: Any) -> None:
+        make(self if takes_comm else self._seat, name, *args, **kwargs).outcome()
+
+    def nonblocking(self: SimulatedComm, *args: Any, **kwargs: Any) -> Request:
+        return Request(make(self if takes_comm else self._seat, twin, *args, **kwargs).join())
+
+    for label, method in ((name, blocking), (twin, nonblocking)):
+        # A diagnosis reads the name of the call from the stack.
+        method.__code__ = method.__code__.replace(co_name=label)
+        setattr(cls, label, method)
+
+
+for _name, _make in _COLLECTIVES.items():
+    add_collective(SimulatedComm, _name, _make)

@@ -2,226 +2,134 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
+from shardcheck.gpu.devices.shapes import Hollow
+from shardcheck.schema.cluster import Cluster
 from shardcheck.schema.dtypes import HostArray
-from shardcheck.sim.worlds.base import Pending
-from shardcheck.sim.worlds.calls.library import truncation_error
-from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer
-from shardcheck.sim.worlds.simulated.scheduler import Scheduler, SimulatedRank
+from shardcheck.sim.worlds.base import Failure, Misuse
+from shardcheck.sim.worlds.calls.buffers import Buffer
+from shardcheck.sim.worlds.calls.elements import PICKLE, Element
+from shardcheck.sim.worlds.simulated.context import Context, Mailbox, Seat
+from shardcheck.sim.worlds.simulated.costs import Costs
+from shardcheck.sim.worlds.simulated.faults import Faults
+from shardcheck.sim.worlds.simulated.meetings import Meeting
+from shardcheck.sim.worlds.simulated.schedule import Schedule
+from shardcheck.sim.worlds.simulated.scheduler import Patience, Scheduler
+from shardcheck.sim.worlds.simulated.tracer import STEP, Tracer
+from shardcheck.sim.worlds.simulated.transfers import Receive, Send, require_true_label
 
-# Huge in every float type but float16, where it is NaN, and in every integer type.
-POISON = 0x7E
-
-T = TypeVar("T", bound="SimulatedTransfer")
-
-
-class Seat(NamedTuple):
-    """A rank's place in one communicator."""
-
-    endpoint: SimulatedRank
-    context: Hashable
-    rank: int
-    members: tuple[int, ...]
+# Headers and counts steer a program, so even a run of shapes only carries messages this short.
+SHAPES_ONLY_BYTES = 256
 
 
-class SimulatedTransfer(Transfer):
-    endpoint: SimulatedRank
-    # When it joined a mailbox's queues.
-    turn = 0
+@dataclass(frozen=True)
+class Conditions:
+    """How a job is simulated. Without a schedule, the job's seed decides."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat, self.endpoint, self.origin = seat, seat.endpoint, Origin.here()
-        self.endpoint.open_transfers[self] = None
-
-    def collect(self) -> Envelope | None:
-        self.endpoint.open_transfers.pop(self, None)
-        return None
-
-    def release(self) -> None:
-        self.endpoint.open_transfers.pop(self, None)
-
-    def cancel(self) -> None:
-        """MPI lets an attempt to cancel fail."""
-
-
-class Send(SimulatedTransfer):
-    def __init__(self, seat: Seat, data: HostArray, dest: int, tag: int) -> None:
-        super().__init__(seat)
-        self.data, self.dest, self.tag = data, dest, tag
-        self.was_read = False
-
-    def read(self) -> HostArray:
-        """The message. The buffer is read once, at the latest when either end sees completion."""
-        if not self.was_read:
-            self.data, self.was_read = self.data.copy(), True
-        return self.data
-
-    def collect(self) -> None:
-        super().collect()
-        self.read()
-
-    def release(self) -> None:
-        # Its buffer may be gone by the time that the message is received.
-        self.collect()
-
-    def pending(self) -> Pending:
-        peer = (self.seat.members[self.dest],)
-        return Pending("send", peer, self.tag, self.origin.call, self.origin.line)
-
-
-class Receive(SimulatedTransfer):
-    """With no buffer it is a probe, which leaves the message where it is."""
-
-    def __init__(
-        self, seat: Seat, buffer: HostArray | None, source: int | None, tag: int | None
-    ) -> None:
-        super().__init__(seat)
-        self.buffer, self.source, self.tag = buffer, source, tag
-        self.message: Send | None = None
-        self.mailbox: Mailbox | None = None
-        self._before = None
-        if buffer is not None:
-            self._before = buffer.copy()
-            buffer[:] = POISON
-
-    def matches(self, message: Send) -> bool:
-        return self.source in (None, message.seat.rank) and self.tag in (None, message.tag)
-
-    def collect(self) -> Envelope | None:
-        super().collect()
-        before, self._before = self._before, None
-        size = self.message.data.size if self.message else 0
-        if self.buffer is not None and before is not None:
-            if size > self.buffer.size:
-                raise truncation_error(size, self.buffer.size)
-            if self.message:
-                self.buffer[:size] = self.message.read()
-            self.buffer[size:] = before[size:]
-        if self.message is None:
-            return Envelope.of_cancelled()
-        return Envelope(self.message.seat.rank, self.message.tag, size)
-
-    def cancel(self) -> None:
-        if self.mailbox and not self.ready:
-            self.mailbox.waiting[self.source].remove(self)
-            self.endpoint.notify(self)
-
-    def release(self) -> None:
-        if self.buffer is None or self.ready:
-            self.cancel()
-            self.collect()
-
-    def pending(self) -> Pending:
-        peers = () if self.source is None else (self.seat.members[self.source],)
-        call, line = self.origin.call, self.origin.line
-        return Pending("probe" if self.buffer is None else "receive", peers, self.tag, call, line)
-
-
-class Attendance(SimulatedTransfer):
-    """One rank's part in a collective that ends when all have called it."""
-
-    def __init__(self, seat: Seat, present: dict[int, Attendance], value: Any) -> None:
-        super().__init__(seat)
-        self.present, self.value = present, value
-        # For Split: the new communicators, worked out once and kept with rank 0.
-        self.split: Any = None
-
-    def pending(self) -> Pending:
-        absent = tuple(rank for i, rank in enumerate(self.seat.members) if i not in self.present)
-        return Pending("collective", absent, None, self.origin.call, self.origin.line)
-
-
-class Mailbox:
-    """Queues are by sender, so that a match need not look through other senders' messages."""
-
-    def __init__(self) -> None:
-        self.arrived: defaultdict[int, deque[Send]] = defaultdict(deque)
-        # Under None, the receives from any rank.
-        self.waiting: defaultdict[int | None, deque[Receive]] = defaultdict(deque)
-        # One sender's messages never overtake each other.
-        self.under_way: defaultdict[int, deque[Send]] = defaultdict(deque)
-        self._turns = itertools.count()
-
-    def deliver_from(self, source: int) -> None:
-        message = self.under_way[source].popleft()
-        queues = self.waiting[source], self.waiting[None]
-        while receive := _earliest(queues, lambda receive: receive.matches(message)):
-            self.waiting[receive.source].remove(receive)
-            if self._match(receive, message):
-                return
-        message.turn = next(self._turns)
-        self.arrived[source].append(message)
-
-    def post(self, receive: Receive) -> None:
-        source = receive.source
-        queues = self.arrived.values() if source is None else [self.arrived[source]]
-        if message := _earliest(queues, receive.matches):
-            if self._match(receive, message):
-                self.arrived[message.seat.rank].remove(message)
-            return
-        receive.mailbox, receive.turn = self, next(self._turns)
-        self.waiting[receive.source].append(receive)
-
-    @staticmethod
-    def _match(receive: Receive, message: Send) -> bool:
-        """Whether the message is used up."""
-        receive.message = message
-        receive.endpoint.notify(receive)
-        if receive.buffer is not None and not message.ready:
-            message.endpoint.notify(message)
-        return receive.buffer is not None
-
-
-def _earliest(queues: Iterable[deque[T]], fits: Callable[[T], bool]) -> T | None:
-    earliest = None
-    for queue in queues:
-        first = next(filter(fits, queue), None) if queue else None
-        if first and (earliest is None or first.turn < earliest.turn):
-            earliest = first
-    return earliest
+    schedule: Schedule | None = None
+    faults: Faults = field(default_factory=Faults)
+    cluster: Cluster | None = None
+    shapes_only: bool = False
+    name_of_world: str = "comm"
+    patience: Patience = field(default_factory=Patience)
+    # Hears which rank is about to run, so that a supervisor can blame it.
+    on_switch: Callable[[int], None] | None = None
 
 
 class Network:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._mailboxes: defaultdict[Hashable, Mailbox] = defaultdict(Mailbox)
-        self._meetings: defaultdict[Hashable, dict[int, Attendance]] = defaultdict(dict)
+    def __init__(self, conditions: Conditions, schedule: Schedule, ranks: int, traced: bool):
+        self.scheduler = Scheduler(schedule, ranks, conditions.patience)
+        self.faults, self.on_switch = conditions.faults, conditions.on_switch
+        self.costs = Costs(conditions.cluster, ranks) if conditions.cluster else None
+        self.tracer = Tracer(is_modelled=bool(self.costs)) if traced else None
+        self.is_timed = schedule.order == "timed"
+        self.contexts: list[Context] = []
+        # The rank that ended the run, and why.
+        self.halted: tuple[int, Failure | Misuse] | None = None
+        # Whether a rank gave up waiting, which leaves messages behind through no fault of its own.
+        self.has_missed_deadline = False
+        self._shapes_only, self._buffered_share = conditions.shapes_only, schedule.buffered_share
 
-    def send(self, seat: Seat, data: HostArray, dest: int, tag: int, synchronous: bool) -> Send:
-        scheduler, message = self._scheduler, Send(seat, data, dest, tag)
-        if scheduler.random.random() < scheduler.early_read_share:
-            message.read()
-        message.ready = not synchronous and scheduler.random.random() < scheduler.buffered_share
-        mailbox = self._mailboxes[seat.context, dest]
-        mailbox.under_way[seat.rank].append(message)
-        scheduler.soon(lambda: mailbox.deliver_from(seat.rank))
-        return message
+    def new_context(self, members: tuple[int, ...], name: str) -> Context:
+        self.contexts.append(Context(members, name))
+        return self.contexts[-1]
+
+    def carries(self, memory: HostArray, size: int, element: Element) -> bool:
+        """Whether data moves, in messages of `size` bytes."""
+        if type(memory) is Hollow:
+            return False
+        return not self._shapes_only or size <= SHAPES_ONLY_BYTES or element is PICKLE
+
+    def buffers(self) -> bool:
+        share = self._buffered_share
+        return share == 1 or (share > 0 and self.scheduler.random.random() < share)
+
+    def send(self, seat: Seat, buffer: Buffer, dest: int, tag: int, synchronous: bool) -> Send:
+        rank, context = seat.endpoint, seat.context
+        rank.start_call()
+        if buffer.is_counted:
+            require_true_label(rank, buffer.element)
+        memory, element, _ = buffer
+        send = Send(seat, buffer, dest, tag, self.carries(memory, memory.size, element))
+        send.ready = not synchronous and self.buffers()
+        link = rank.number, context.members[dest]
+        if self.tracer:
+            self.tracer.started(send)
+        if self.costs:
+            send.arrival, send.duration = self.costs.depart(*link, send.size, rank.clock)
+            send.time = send.arrival + send.duration
+        elif self.tracer:
+            send.arrival += STEP
+        mailbox = context.mailboxes[dest]
+        mailbox.under_way.setdefault(seat.rank, []).append(send)
+        task = partial(self._deliver, mailbox, seat.rank, link[1])
+        if self.faults.slow_links and (delay := self.faults.slow_links.get(frozenset(link))):
+            send.arrival += delay
+            self.scheduler.at(send.arrival, task)
+        else:
+            self.scheduler.soon(task, link, send.arrival)
+        return send
 
     def receive(
-        self, seat: Seat, buffer: HostArray | None, source: int | None, tag: int | None
+        self, seat: Seat, buffer: Buffer | None, source: int | None, tag: int | None, claims: bool
     ) -> Receive:
-        receive = Receive(seat, buffer, source, tag)
-        self._mailboxes[seat.context, seat.rank].post(receive)
-        if receive.ready and buffer is not None:
-            self._scheduler.note_progress()
+        receive = self.start_receive(seat, buffer, source, tag, claims)
+        seat.context.mailboxes[seat.rank].post(receive)
+        if receive.ready and claims:
+            self.scheduler.note_progress()
         return receive
 
-    def meet(self, seat: Seat, occasion: Hashable, value: Any) -> dict[int, Attendance]:
-        """Blocks until every member has come to the same occasion, and returns them by rank."""
-        present = self._meetings[seat.context, occasion]
-        present[seat.rank] = mine = Attendance(seat, present, value)
-        if len(present) == len(seat.members):
-            del self._meetings[seat.context, occasion]
-            for attendance in present.values():
-                attendance.endpoint.notify(attendance)
-        mine.wait()
-        return present
+    def start_receive(
+        self, seat: Seat, buffer: Buffer | None, source: int | None, tag: int | None, claims: bool
+    ) -> Receive:
+        if buffer is None:
+            return Receive(seat, None, source, tag, claims)
+        seat.endpoint.start_call()
+        if buffer.is_counted:
+            require_true_label(seat.endpoint, buffer.element)
+        receive = Receive(seat, buffer, source, tag, claims)
+        if self.tracer:
+            self.tracer.started(receive)
+        return receive
+
+    def halt(self, rank: int, cause: Failure | Misuse) -> None:
+        self.halted, self.scheduler.is_halted = self.halted or (rank, cause), True
 
     def unreceived(self) -> Iterator[Send]:
-        for mailbox in self._mailboxes.values():
-            for queue in mailbox.arrived.values():
-                yield from queue
+        for context in self.contexts:
+            for mailbox in context.mailboxes.values():
+                for queue in mailbox.arrived.values():
+                    yield from queue
+
+    def unfinished_meetings(self) -> Iterator[Meeting]:
+        for context in self.contexts:
+            yield from context.meetings.values()
+
+    def _deliver(self, mailbox: Mailbox, source: int, dest: int) -> None:
+        send = mailbox.next_from(source)
+        if self.costs and self.is_timed:
+            send.arrival = self.costs.admit(dest, send.arrival, send.duration)
+        mailbox.deliver(send)

@@ -2,121 +2,132 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import random
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
 
-from shardcheck.schema.errors import Unsupported
-from shardcheck.sim.worlds.base import Abandoned, Stall, frames_from
-from shardcheck.sim.worlds.calls.request import Origin, Transfer
+from shardcheck.sim.worlds.simulated.schedule import Schedule
 
-# Ranks that only poll, with nothing changing, hang: after many polls, or fewer and slower ones.
-_FUTILE_POLLS = 20_000
-_FUTILE_SLOW_POLLS, _FUTILE_SECONDS = 100, 2.0
+Task = Callable[[], Any]
+_FEWEST_FUTILE_POLLS = 100
+# Under priorities, the longest-waiting task goes first once in so many, so that none starves.
+_FAIR_EVERY = 2000
+
+
+class Patience(NamedTuple):
+    """Ranks that only poll, with nothing changing, hang: after many polls, or after slow ones."""
+
+    polls: int = 20_000
+    seconds_for_those: float = 0.0
+    seconds: float = 2.0
 
 
 class Scheduler:
-    def __init__(self, seed: int, on_switch: Callable[[int], None] | None = None) -> None:
-        self.on_switch = on_switch
-        self.random = random.Random(seed)
-        # Seed 0, where shrinking ends, buffers nothing and reads every send buffer late.
-        self.buffered_share = (0.0, 1.0, 0.5)[seed % 3]
-        self.early_read_share = (0.0, 0.5)[seed // 3 % 2]
-        # Newest first lets a rank run far ahead; oldest first keeps all in step.
-        self._order = ("any", "newest", "oldest")[seed // 6 % 3]
+    """A timer fires only when nothing else is due, so a deadline never passes by a mere order."""
+
+    def __init__(self, schedule: Schedule, ranks: int, patience: Patience) -> None:
+        self.schedule, self._patience = schedule, patience
+        self.random = random.Random(schedule.seed)
         self.main = getcurrent()
-        self.closed = False
-        self._due: deque[Callable[[], Any]] = deque()
-        self._pollers: deque[Callable[[], Any]] = deque()
-        self._futile_polls = 0
-        self._futile_since = 0.0
+        self.is_halted = self.is_closed = False
+        self._order = schedule.order
+        self._due: deque[Task] = deque()
+        self._ranked: list[tuple[float, int, Task]] = []
+        self._priorities: defaultdict[Hashable, float] = defaultdict(self.random.random)
+        # Each rank in turn is the last of all.
+        self._priorities[schedule.seed % ranks] = 2.0
+        # Time, turn, task, and whether it is progress.
+        self._timers: list[tuple[float, int, Task, bool]] = []
+        self._turns, self._ranked_steps = itertools.count(), itertools.count(1)
+        self._pollers: deque[Task] = deque()
+        self._polls_before_timer = 0
+        self._futile_polls, self._futile_since, self._futile_turn = 0, 0.0, 0
 
-    def soon(self, task: Callable[[], Any]) -> None:
-        self._due.append(task)
+    def soon(self, task: Task, who: Hashable, when: float) -> None:
+        """`who` is the rank or the link."""
+        if self._order == "timed":
+            self.at(when, task)
+        elif self._order == "priority":
+            heapq.heappush(self._ranked, (self._priorities[who], next(self._turns), task))
+        else:
+            self._due.append(task)
 
-    def after_polling(self, task: Callable[[], Any]) -> None:
+    def at(self, when: float, task: Task, is_progress: bool = True) -> None:
+        heapq.heappush(self._timers, (when, next(self._turns), task, is_progress))
+
+    def after_polling(self, task: Task, spins: bool) -> None:
+        """Time may pass while a rank spins, but not while it takes one look."""
         self._pollers.append(task)
+        self._polls_before_timer += not spins
 
     def note_progress(self) -> None:
         self._futile_polls = 0
 
     def run(self) -> None:
         """Returns when nothing can happen any more."""
+        due, ranked, pollers, chance = self._due, self._ranked, self._pollers, self.random.random
+        while not self.is_halted:
+            if (due or ranked) and not (pollers and chance() < 0.25):
+                self._futile_polls = 0
+                (self._take_due() if due else self._take_ranked())()
+            elif pollers and (due or ranked or self._polls_before_timer or not self._timers):
+                if not due and not ranked and self._is_futile():
+                    return
+                self._polls_before_timer = max(0, self._polls_before_timer - 1)
+                pollers.popleft()()
+            elif self._timers:
+                if self._timers[0][3]:
+                    self._futile_polls = 0
+                elif self._is_futile():
+                    return
+                self._polls_before_timer = int(bool(pollers))
+                heapq.heappop(self._timers)[2]()
+            else:
+                return
+
+    def _take_due(self) -> Task:
         due, chance = self._due, self.random.random
-        while due or (self._pollers and not self._polling_is_futile()):
-            if self._pollers and (not due or chance() < 0.25):
-                self._pollers.popleft()()
-                continue
-            self._futile_polls = 0
-            if self._order == "any" or chance() < 0.1:
-                i = int(chance() * len(due))
-                due[i], due[-1] = due[-1], due[i]
-            elif self._order == "oldest":
-                due.rotate(-1)
-            due.pop()()
+        if self._order == "any" or chance() < 0.1:
+            # Not any of thousands: the middle of a deque is slow to reach.
+            i = int(chance() * min(len(due), 1024))
+            due[i], due[-1] = due[-1], due[i]
+        elif self._order == "oldest":
+            return due.popleft()
+        return due.pop()
 
-    def _polling_is_futile(self) -> bool:
+    def _take_ranked(self) -> Task:
+        ranked = self._ranked
+        if next(self._ranked_steps) % (_FAIR_EVERY + len(ranked)):
+            return heapq.heappop(ranked)[2]
+        oldest = min(ranked, key=lambda entry: entry[1])
+        ranked.remove(oldest)
+        heapq.heapify(ranked)
+        return oldest[2]
+
+    def _is_futile(self) -> bool:
         if not self._futile_polls:
-            self._futile_since = time.monotonic()
+            self._futile_since, self._futile_turn = time.monotonic(), next(self._turns)
         self._futile_polls += 1
-        each = self._futile_polls / len(self._pollers)
-        return (self._futile_polls > _FUTILE_POLLS and each > _FUTILE_SLOW_POLLS) or (
-            self._futile_polls > _FUTILE_SLOW_POLLS + len(self._pollers)
-            and time.monotonic() - self._futile_since > _FUTILE_SECONDS
-        )
+        polls, patience, idlers = self._futile_polls, self._patience, len(self._pollers)
+        if polls <= _FEWEST_FUTILE_POLLS + idlers + len(self._timers):
+            return False
+        many = polls > max(patience.polls, _FEWEST_FUTILE_POLLS * (idlers + len(self._timers)))
+        limit = patience.seconds_for_those if many else patience.seconds
+        return time.monotonic() - self._futile_since > limit and not self._hasten_old_timers()
 
-
-class SimulatedRank:
-    def __init__(self, scheduler: Scheduler, number: int, body: Callable[[], None]) -> None:
-        self.scheduler, self.number = scheduler, number
-        self.greenlet = greenlet(body)
-        # Started by this rank, and not yet seen by it to complete.
-        self.open_transfers: dict[Transfer, None] = {}
-        self._awaited: Sequence[Transfer] = ()
-        self._asleep = False
-        scheduler.soon(self._resume)
-
-    def require_own_thread(self) -> None:
-        if getcurrent() is not self.greenlet:
-            raise Unsupported(
-                "a simulated rank has one thread that may call MPI: use the mpi world"
-            )
-
-    def block(self, transfers: Sequence[Transfer]) -> None:
-        self.require_own_thread()
-        self._asleep = True
-        self._pause(transfers)
-
-    def poll(self, transfers: Sequence[Transfer]) -> None:
-        self.require_own_thread()
-        self.scheduler.after_polling(self._resume)
-        self._pause(transfers)
-
-    def choose(self, options: Sequence[int]) -> int:
-        return self.scheduler.random.choice(options)
-
-    def notify(self, transfer: Transfer) -> None:
-        transfer.ready = True
-        if self._asleep and transfer in self._awaited:
-            self._asleep = False
-            self.scheduler.soon(self._resume)
-
-    def stall(self) -> Stall:
-        frame = self.greenlet.gr_frame
-        waits = tuple(transfer.pending() for transfer in self._awaited if not transfer.ready)
-        return Stall(frames_from(frame), Origin.here(frame).call, waits)
-
-    def _resume(self) -> None:
-        if self.scheduler.on_switch:
-            self.scheduler.on_switch(self.number)
-        self.greenlet.switch()
-
-    def _pause(self, transfers: Sequence[Transfer]) -> None:
-        if self.scheduler.closed:
-            raise Abandoned
-        self._awaited = transfers
-        self.scheduler.main.switch()
+    def _hasten_old_timers(self) -> bool:
+        """A long sleep or a slow link may be what the others have been polling for."""
+        timers = self._timers
+        old = [entry for entry in timers if entry[1] < self._futile_turn or entry[3]]
+        if old:
+            timers.remove(first := min(old))
+            heapq.heappush(timers, (0.0, first[1], first[2], True))
+            heapq.heapify(timers)
+            self._futile_polls = 0
+        return bool(old)

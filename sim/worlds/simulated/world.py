@@ -1,7 +1,11 @@
 """Runs a job on simulated ranks, in this process."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from __future__ import annotations
+
+import dataclasses
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,17 +14,25 @@ from shardcheck.sim.worlds.base import (
     Abandoned,
     Failure,
     Job,
+    Misuse,
     Outcome,
     World,
     describe_open_request,
     describe_unreceived,
     run_program,
 )
-from shardcheck.sim.worlds.calls.library import loaded_mpi
-from shardcheck.sim.worlds.calls.request import as_mpi_request
+from shardcheck.sim.worlds.calls.library import in_place_of_mpi4pys, loaded_mpi
+from shardcheck.sim.worlds.calls.request import Request
 from shardcheck.sim.worlds.simulated.comm import SimulatedComm
-from shardcheck.sim.worlds.simulated.network import Network, Seat
-from shardcheck.sim.worlds.simulated.scheduler import Scheduler, SimulatedRank
+from shardcheck.sim.worlds.simulated.context import Seat
+from shardcheck.sim.worlds.simulated.groups import Group
+from shardcheck.sim.worlds.simulated.matched import Message
+from shardcheck.sim.worlds.simulated.mismatches import explain_absence, explain_mismatch
+from shardcheck.sim.worlds.simulated.network import Conditions, Network
+from shardcheck.sim.worlds.simulated.rank import SimulatedRank
+from shardcheck.sim.worlds.simulated.schedule import Schedule
+
+_MANY_RANKS = 256
 
 
 class SimulatedWorld(World):
@@ -28,55 +40,120 @@ class SimulatedWorld(World):
 
     name = "sim"
 
-    def __init__(self, on_switch: Callable[[int], None] | None = None) -> None:
-        """`on_switch` hears which rank is about to run, so that a supervisor can blame it."""
-        self._on_switch = on_switch
+    def __init__(self, conditions: Conditions | None = None) -> None:
+        self._conditions = conditions or Conditions()
 
     def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
         had_mpi = loaded_mpi()
-        with as_mpi_request():
-            outcome = self._simulate(job)
+        with in_place_of_mpi4pys(Request, Group, Message), Simulation(job, self._conditions) as run:
+            outcome = run.finish()
         # A subject that imported mpi4py midway changed the wildcards' values under the run.
         return outcome if loaded_mpi() is had_mpi else self.run(job)
 
-    def _simulate(self, job: Job) -> Outcome:
-        scheduler = Scheduler(job.schedule, self._on_switch)
-        network, ranks = Network(scheduler), {}
-        seats: dict[int, Seat] = {}
-        ends: dict[int, Any] = {}
 
-        def body(number: int) -> None:
-            with suppress(Abandoned):
-                comm = SimulatedComm(network, seats[number])
-                end = run_program(job.program, comm, job.payloads[number])
-                if not scheduler.closed:
-                    ends[number] = end
+class Simulation:
+    """One run. Leaving it as a context unwinds the ranks that never ended."""
 
-        for context, members in enumerate(map(tuple, job.groups)):
+    def __init__(self, job: Job, conditions: Conditions) -> None:
+        schedule = conditions.schedule or Schedule.of_case(job.schedule)
+        self.network = Network(conditions, schedule, job.world_size, job.traced)
+        self.ranks: dict[int, SimulatedRank] = {}
+        self._job, self._ends = job, dict[int, Any]()
+        for members in map(tuple, job.groups):
+            context = self.network.new_context(members, conditions.name_of_world)
             for place, number in enumerate(members):
-                ranks[number] = SimulatedRank(scheduler, number, partial(body, number))
-                seats[number] = Seat(ranks[number], context, place, members)
-        try:
-            scheduler.run()
-            failures = {rank: end for rank, end in ends.items() if isinstance(end, Failure)}
-            return Outcome(
-                results={rank: end for rank, end in ends.items() if rank not in failures},
-                failures=failures,
-                stalls={number: ranks[number].stall() for number in ranks if number not in ends},
-                leftovers=[
-                    *(
-                        (message.endpoint.number, describe_unreceived(message.pending()))
-                        for message in network.unreceived()
-                    ),
-                    *(
-                        (number, describe_open_request(transfer.pending()))
-                        for number in ends
-                        for transfer in ranks[number].open_transfers
-                    ),
-                ],
-            )
-        finally:
-            scheduler.closed = True
-            for rank in ranks.values():
-                if rank.greenlet:
-                    rank.greenlet.throw(Abandoned)
+                body = partial(self._run_rank, number, context, place)
+                self.ranks[number] = SimulatedRank(self.network, number, body)
+
+    def __enter__(self) -> Simulation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.network.scheduler.is_closed = True
+        for rank in self.ranks.values():
+            if rank.greenlet:
+                rank.greenlet.throw(Abandoned)
+
+    @property
+    def seconds(self) -> float:
+        """By the virtual clock."""
+        return max(rank.clock for rank in self.ranks.values())
+
+    def finish(self) -> Outcome:
+        with _rare_collections(len(self.ranks)):
+            self.network.scheduler.run()
+        return self.outcome()
+
+    def outcome(self) -> Outcome:
+        network, ends = self.network, self._ends
+        failures = {rank: end for rank, end in ends.items() if isinstance(end, Failure)}
+        dead = {n: f"{r.death.call} at {r.death.line}" for n, r in self.ranks.items() if r.death}
+        stalls = {n: r.stall() for n, r in self.ranks.items() if n not in ends and n not in dead}
+        # What a death or a missed deadline leaves behind is nobody's fault.
+        is_tidy = not dead and not network.has_missed_deadline
+        misuse = None
+        if network.halted and isinstance(cause := network.halted[1], Failure):
+            failures[network.halted[0]] = cause
+        elif network.halted:
+            misuse = cause if isinstance(cause, Misuse) else None
+        else:
+            misuse = self._mismatch(has_ended=is_tidy and not stalls and not failures)
+        outcome = Outcome(
+            results={rank: end for rank, end in ends.items() if rank not in failures},
+            failures=failures,
+            stalls=stalls,
+            leftovers=list(self._leftovers()) if is_tidy else [],
+            misuse=misuse,
+            dead=dead,
+        )
+        return self._with_timeline(outcome) if network.tracer else outcome
+
+    def _run_rank(self, number: int, context: Any, place: int) -> None:
+        with suppress(Abandoned):
+            comm = SimulatedComm.at(Seat(self.ranks[number], context, place))
+            end = run_program(self._job.program, comm, self._job.payloads[number])
+            if not self.network.scheduler.is_closed:
+                self.network.scheduler.note_progress()
+                self._ends[number] = end
+
+    def _mismatch(self, has_ended: bool) -> Misuse | None:
+        meetings = list(self.network.unfinished_meetings())
+        if broken := [meeting for meeting in meetings if meeting.is_broken]:
+            return explain_mismatch(broken[0])
+        return explain_absence(meetings[0]) if meetings and has_ended else None
+
+    def _leftovers(self) -> Iterator[tuple[int, str]]:
+        for send in self.network.unreceived():
+            if not send.endpoint.is_waiting_for(send):
+                yield send.endpoint.number, describe_unreceived(send.pending())
+        for number in self._ends:
+            for transfer in self.ranks[number].open_transfers:
+                yield number, describe_open_request(transfer.pending())
+
+    def _with_timeline(self, outcome: Outcome) -> Outcome:
+        tracer, halted, misuse = self.network.tracer, self.network.halted, outcome.misuse
+        assert tracer
+        for number, stall in outcome.stalls.items():
+            if misuse and (number in misuse.blamed or (halted and halted[0] == number)):
+                if self.ranks[number].greenlet:
+                    tracer.mark(self.ranks[number], "fault", misuse.message)
+            elif stall.waits_for:
+                tracer.mark(self.ranks[number], "waiting", f"for {stall.waits_for[0]}")
+        for number in outcome.dead:
+            tracer.mark(self.ranks[number], "fault", "died, as injected")
+        for number, failure in outcome.failures.items():
+            line = failure.frames[0].rpartition(" in ")[0] if failure.frames else ""
+            tracer.mark(self.ranks[number], "fault", str(failure), line)
+        return dataclasses.replace(outcome, timeline=tracer.timeline())
+
+
+@contextmanager
+def _rare_collections(ranks: int) -> Iterator[None]:
+    """Each full collection walks every rank's objects, which would make a run quadratic."""
+    before = gc.get_threshold()
+    if ranks > _MANY_RANKS and before[0]:
+        gc.set_threshold(max(before[0], 100 * ranks), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

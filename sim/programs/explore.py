@@ -1,0 +1,135 @@
+"""Runs a script under one schedule after another, up to its first finding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shardcheck.sim.diagnosis import Fault, diagnose, left_over
+from shardcheck.sim.programs.orders import Order, Program, Run
+from shardcheck.sim.programs.races import RaceFinder, choices_of, differing_choices
+from shardcheck.sim.worlds.simulated.faults import Faults, Wish
+from shardcheck.sim.worlds.simulated.schedule import Schedule
+
+_ROOTED = ("bcast", "scatter", "scatterv", "gather", "gatherv", "reduce")
+
+
+@dataclass(frozen=True)
+class Exploration:
+    first: Run
+    last: Run
+    # Of the last run.
+    fault: Fault | None = None
+    # How many schedules, up to the last, it takes to show the fault.
+    needed: int = 1
+    # Whether the same schedule showed it again; None if that was not tried.
+    confirmed: bool | None = None
+
+
+class Explorer:
+    def __init__(self, program: Program, wishes: Sequence[Wish], run: Callable[[Order], Run]):
+        self._program, self._wishes, self._run = program, wishes, run
+        self._races = RaceFinder(run)
+
+    def explore(self, seeds: range) -> Exploration:
+        calls: Sequence[int] = ()
+        if any(wish.needs_calls for wish in self._wishes):
+            calls = self._run(Order(self._program, Schedule.of_script(0))).calls
+        first = previous = None
+        for seed in seeds:
+            faults = Faults.draw(self._wishes, seed, calls or [1] * self._program.ranks)
+            order = Order(self._program, Schedule.of_script(seed), faults, shows_output=not first)
+            run = self._run(order)
+            first = first or run
+            if fault := _fault_of(run):
+                return self._look_into(Exploration(first, run, fault), previous)
+            # Output means nothing without data, and may rightly tell of a fault that was injected.
+            is_comparable = not self._program.shapes_only and not self._wishes
+            if previous and is_comparable and (fault := self._races.between(previous, run)):
+                return Exploration(first, run, fault, needed=2, confirmed=True)
+            previous = run
+        assert first
+        return Exploration(first, run)
+
+    def modelled(self, first: Run) -> Run:
+        """Schedule 0 is the one that follows the modelled clock."""
+        is_timed = first.order.schedule.order == "timed"
+        return first if is_timed else self._again(first, schedule=Schedule.of_script(0))
+
+    def _again(self, run: Run, **changes: object) -> Run:
+        return self._run(dataclasses.replace(run.order, shows_output=False, **changes))  # type: ignore[arg-type]
+
+    def _look_into(self, found: Exploration, passed: Run | None) -> Exploration:
+        run, fault = found.last, found.fault
+        assert fault
+        if fault.check == "buffer":
+            fault = self._with_the_write(run, fault)
+        elif fault.check == "deadline" or fault.message.startswith("polling"):
+            fault = _noted(fault, "if it only needs longer, raise --timeout")
+        elif fault.check == "deadlock" and (condition := self._only_when(run)):
+            message = fault.message.replace(":", f", only when {condition}:", 1)
+            fault = dataclasses.replace(fault, message=message)
+        elif passed and fault.status != "unsupported" and not self._wishes:
+            return self._as_race(found, passed)
+        if run.outcome.failures:
+            fault = _noted(fault, *_open_requests(run, fault))
+        return dataclasses.replace(found, fault=fault)
+
+    def _with_the_write(self, run: Run, fault: Fault) -> Fault:
+        closer = _fault_of(self._again(run, watched=fault.blamed[0]))
+        if not closer or closer.check != "buffer" or closer.message == fault.message:
+            return fault
+        end = fault.message.rpartition(" was written ")[2]
+        return dataclasses.replace(fault, message=f"{closer.message}, {end}")
+
+    def _only_when(self, run: Run) -> str | None:
+        """What MPI is free to do, and must do for this deadlock."""
+        waits = [wait for stall in run.outcome.stalls.values() for wait in stall.waits_for]
+        sends = any(wait.kind == "send" and "ssend" not in wait.call.lower() for wait in waits)
+        if not sends and not any(wait.call.lower().removeprefix("i") in _ROOTED for wait in waits):
+            return None
+        schedule = run.order.schedule
+        order = "oldest" if schedule.order == "timed" else schedule.order
+        kind = self._again(
+            run, schedule=dataclasses.replace(schedule, buffered_share=1.0, order=order)
+        )
+        # If a wildcard matched otherwise, it may have been that which helped.
+        matched_alike = all(
+            a[:3] == b[:3]
+            for rank in run.choices
+            for a, b in zip(choices_of(run, rank, 0), choices_of(kind, rank, 0), strict=False)
+        )
+        if kind.outcome.stalls or not matched_alike:
+            return None
+        return "sends are not buffered" if sends else "a collective waits for all of its ranks"
+
+    def _as_race(self, found: Exploration, passed: Run) -> Exploration:
+        """For a fault that an earlier schedule did not have."""
+        run, fault = found.last, found.fault
+        assert fault
+        again = _fault_of(self._again(run))
+        if not again or again.check != fault.check:
+            return dataclasses.replace(found, confirmed=False)
+        message = f"race: {fault.message}; schedule {passed.order.schedule.seed} passes"
+        causes = [text for _, text in differing_choices(passed, run)] + _open_requests(run, fault)
+        fault = _noted(dataclasses.replace(fault, message=message), *causes)
+        return dataclasses.replace(found, fault=fault, confirmed=True)
+
+
+def _fault_of(run: Run) -> Fault | None:
+    return diagnose(run.outcome) or left_over(run.outcome)
+
+
+def _noted(fault: Fault, *notes: str) -> Fault:
+    return dataclasses.replace(fault, notes=(*fault.notes, *notes))
+
+
+def _open_requests(run: Run, fault: Fault) -> list[str]:
+    """A rank that raises may have read a receive buffer too early."""
+    return [
+        f"on rank {rank}, {origin.call} at {origin.line} was still open: its buffer held poison"
+        for rank, text in run.outcome.leftovers
+        for origin in run.poisoners.get(rank, ())
+        if rank in fault.blamed[:1] and text.endswith(f"{origin.call} at {origin.line}")
+    ][:1]

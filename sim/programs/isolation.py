@@ -1,0 +1,165 @@
+"""Keeps apart, in one process, the state that each real rank would have to itself."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from shardcheck.sim.worlds.base import is_users_own
+from shardcheck.sim.worlds.simulated.comm import SimulatedComm
+
+# Each rank imports these anew, since programs seed and configure them by rank.
+_STATEFUL = ("random", "logging")
+_ALWAYS_SHARED = ("shardcheck", "mpi4py")
+_ATTRIBUTES: tuple[tuple[Any, str], ...] = (
+    *((sys, name) for name in ("argv", "stdin", "stdout", "stderr", "excepthook")),
+    (builtins, "print"),
+    (os.environ, "_data"),
+)
+
+
+@dataclass
+class _State:
+    attributes: list[Any]
+    folder: str
+    modules: dict[str, Any] = field(default_factory=dict)
+
+
+class _Generator(NamedTuple):
+    """A library's global random numbers. Each function takes the module."""
+
+    module: str
+    save: Callable[[Any], Any]
+    load: Callable[[Any, Any], Any]
+    fingerprint: Callable[[Any], Any]
+
+
+_GENERATORS = (
+    _Generator(
+        "numpy.random",
+        lambda module: module.get_state(legacy=False),
+        lambda module, state: module.set_state(state),
+        lambda state: [
+            getattr(part, "tobytes", part.__str__)() for part in state["state"].values()
+        ],
+    ),
+    _Generator(
+        "torch.random",
+        lambda module: module.get_rng_state(),
+        lambda module, state: module.set_rng_state(state),
+        lambda state: state.numpy().tobytes(),
+    ),
+)
+
+
+class _Streams:
+    """A rank owns a stream of random numbers from the time that it first touches one."""
+
+    def __init__(self, generator: _Generator) -> None:
+        self._generator, self._owned = generator, dict[int, Any]()
+        self._spare = self._spare_print = None
+        if module := sys.modules.get(generator.module):
+            self._make_spare(module)
+
+    def switch(self, left: int, entered: int) -> None:
+        generator, owned = self._generator, self._owned
+        if not (module := sys.modules.get(generator.module)):
+            return
+        state = generator.save(module)
+        if left not in owned and generator.fingerprint(state) != self._spare_print:
+            owned[left] = state
+            self._make_spare(module)
+        if left in owned:
+            owned[left] = state
+        if left in owned or entered in owned:
+            generator.load(module, owned.get(entered, self._spare))
+
+    def _make_spare(self, module: Any) -> None:
+        module.seed()
+        self._spare = self._generator.save(module)
+        self._spare_print = self._generator.fingerprint(self._spare)
+
+
+class Isolation:
+    def __init__(self) -> None:
+        for name in [name for name in sys.modules if name.partition(".")[0] in _STATEFUL]:
+            del sys.modules[name]
+        del sys.modules["__main__"]
+        self._shared = set(sys.modules)
+        self._first = _State([getattr(*place) for place in _ATTRIBUTES], os.getcwd())  # noqa: PTH109
+        self._states: dict[int, _State] = {}
+        self._streams = [_Streams(generator) for generator in _GENERATORS]
+        self._running: int | None = None
+
+    def switch_to(self, rank: int) -> None:
+        left, self._running = self._running, rank
+        if left == rank:
+            return
+        folder = self._first.folder
+        if left is not None:
+            folder = self._leave(self._states[left])
+            for streams in self._streams:
+                streams.switch(left, rank)
+        if rank not in self._states:
+            copies = [x.copy() if type(x) in (list, dict) else x for x in self._first.attributes]
+            self._states[rank] = _State(copies, self._first.folder)
+        state = self._states[rank]
+        for (owner, name), value in zip(_ATTRIBUTES, state.attributes, strict=True):
+            setattr(owner, name, value)
+        sys.modules.update(state.modules)
+        if state.folder != folder:
+            os.chdir(state.folder)
+
+    def own_modules(self) -> list[ModuleType]:
+        """Of the running rank."""
+        assert self._running is not None
+        self._sort_new_modules(state := self._states[self._running])
+        return [m for name, m in state.modules.items() if name.partition(".")[0] not in _STATEFUL]
+
+    def _leave(self, state: _State) -> str:
+        state.attributes = [getattr(owner, name) for owner, name in _ATTRIBUTES]
+        state.folder = os.getcwd()  # noqa: PTH109
+        self._sort_new_modules(state)
+        for name in list(state.modules):
+            if sys.modules.pop(name, None) is None:
+                del state.modules[name]
+        return state.folder
+
+    def _sort_new_modules(self, state: _State) -> None:
+        if len(sys.modules) == len(self._shared) + len(state.modules):
+            return
+        self._shared &= sys.modules.keys()
+        new = {name: m for name, m in list(sys.modules.items()) if name not in self._shared}
+        packages: dict[str, list[Any]] = {}
+        for name, module in new.items():
+            packages.setdefault(name.partition(".")[0], []).append(module)
+        own = {
+            top
+            for top, modules in packages.items()
+            if top in state.modules or (top not in self._shared and _is_per_rank(top, modules))
+        }
+        state.modules = {name: m for name, m in new.items() if name.partition(".")[0] in own}
+        self._shared |= new.keys() - state.modules.keys()
+
+
+def _is_per_rank(top: str, modules: list[Any]) -> bool:
+    if top in (*_STATEFUL, "__main__", *_ALWAYS_SHARED):
+        return top not in _ALWAYS_SHARED
+    namespaces = [vars(module) for module in modules if isinstance(module, ModuleType)]
+    files = [str(namespace["__file__"]) for namespace in namespaces if namespace.get("__file__")]
+    if not files:
+        # A folder without __init__.py, or a module that is built in.
+        return any(is_users_own(f) for n in namespaces for f in n.get("__path__", ()))
+    if all(map(is_users_own, files)):
+        return True
+    # An installed package may keep its rank in a global. Compiled code cannot be loaded twice.
+    mpi = sys.modules["mpi4py.MPI"]
+    values = (value for namespace in namespaces for value in namespace.values())
+    uses_mpi = any(value is mpi or issubclass(type(value), SimulatedComm) for value in values)
+    return uses_mpi and not any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in files)

@@ -1,0 +1,296 @@
+"""mpi4py's collectives on buffers. Each function makes one rank's part, blocking or not."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from shardcheck.sim.worlds.calls.elements import Element
+from shardcheck.sim.worlds.calls.library import mpi_error
+from shardcheck.sim.worlds.simulated import rounds
+from shardcheck.sim.worlds.simulated.blocks import Blocks, integers_for, is_in_place
+from shardcheck.sim.worlds.simulated.context import Seat
+from shardcheck.sim.worlds.simulated.meetings import Amount, Delivery, Part, Setting, Terms
+from shardcheck.sim.worlds.simulated.reductions import (
+    OPS,
+    as_op,
+    fold,
+    on_bytes,
+    op_setting,
+    prefix,
+)
+from shardcheck.sim.worlds.simulated.transfers import Loan, require_true_label
+
+SUM = OPS["SUM"]
+# For each block of a rank's receive buffer: its number, its sender, and its number there.
+Routes = Sequence[tuple[int, int, int]]
+
+
+class _Gift(NamedTuple):
+    """A send buffer as it was at the call. A run of shapes only may have no data."""
+
+    blocks: Blocks
+    data: bytes | None
+
+    def block(self, i: int) -> bytes | None:
+        start = self.blocks.offsets[i]
+        return self.data and self.data[start : start + self.blocks.sizes[i]]
+
+
+def checked_root(seat: Seat, root: int) -> int:
+    if not 0 <= operator.index(root) < len(seat.context.members):
+        raise mpi_error("ERR_ROOT", f"invalid root {root} among {len(seat.context.members)} ranks")
+    return operator.index(root)
+
+
+def barrier(seat: Seat, kind: str) -> Part:
+    return Part(seat, Terms(kind))
+
+
+def bcast(seat: Seat, kind: str, buf: Any, root: int = 0) -> Part:
+    is_root = seat.rank == (root := checked_root(seat, root))
+    blocks = Blocks.even(buf, writable=not is_root)
+    terms = Terms(kind, rounds.broadcast, root, amounts=(_amount(blocks, "has"),))
+    if is_root:
+        return moving(seat, terms, blocks, None, ())
+    return moving(seat, terms, None, blocks, [(0, root, 0)])
+
+
+def gather(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
+    terms, size = Terms(kind, rounds.gather, checked_root(seat, root)), len(seat.context.members)
+    if seat.rank != root:
+        return moving(seat, terms, Blocks.even(_not_in_place(sendbuf), False), None, ())
+    room = cut(kind, recvbuf, True, size)
+    sent = room.only(root) if is_in_place(sendbuf) else Blocks.even(sendbuf, False)
+    routes = [(i, i, 0) for i in range(size)]
+    return moving(seat, terms, sent, room, routes, is_in_place(sendbuf))
+
+
+def scatter(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
+    terms, size = Terms(kind, rounds.scatter, checked_root(seat, root)), len(seat.context.members)
+    sent = cut(kind, sendbuf, False, size) if seat.rank == root else None
+    if sent and is_in_place(recvbuf):
+        return moving(seat, terms, sent, None, ())
+    room = Blocks.even(_not_in_place(recvbuf), True)
+    return moving(seat, terms, sent, room, [(0, root, seat.rank)])
+
+
+def alltoall(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any) -> Part:
+    size, in_place = len(seat.context.members), is_in_place(sendbuf)
+    room = cut(kind, recvbuf, True, size)
+    sent = room if in_place else cut(kind, sendbuf, False, size)
+    routes = [(i, i, seat.rank) for i in range(size)]
+    return moving(seat, Terms(kind, rounds.all_to_all), sent, room, routes, in_place)
+
+
+def allgather(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any) -> Part:
+    size, in_place = len(seat.context.members), is_in_place(sendbuf)
+    room = cut(kind, recvbuf, True, size)
+    sent = room.only(seat.rank) if in_place else Blocks.even(sendbuf, False)
+    mine, expected = _amount(sent, "sends"), _amount(room, "expects", seat.rank)
+    terms = Terms(kind, rounds.all_gather, amounts=(mine, expected))
+    if kind.endswith("v"):
+        # If all expect the same, each need only check its own block.
+        terms = terms._replace(
+            settings=(_counts(room.sizes, room.element),),
+            amounts=(Amount(sum(room.sizes), room.element, "expects"),),
+            deliveries=lambda part: [Delivery(part, mine, part, expected)],
+        )
+
+    def finish(part: Part) -> None:
+        gifts = part.meeting.values
+        if room.is_packed and (joined := part.meeting.once("all", partial(_joined, gifts))):
+            room.memory.data[:] = joined
+        else:
+            _fill(room, enumerate(gift.data for gift in gifts))
+
+    return _part(seat, terms, sent, room, finish, in_place)
+
+
+def reduce(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> Part:
+    terms = Terms(kind, rounds.reduce, checked_root(seat, root))
+    if seat.rank == root:
+        return _reducing(seat, terms, op, *_operands(sendbuf, recvbuf), _total)
+    return _reducing(seat, terms, op, Blocks.even(_not_in_place(sendbuf), False), None, _total)
+
+
+def allreduce(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Part:
+    return _reducing(seat, Terms(kind, rounds.all_reduce), op, *_operands(sendbuf, recvbuf), _total)
+
+
+def scan(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Part:
+    length = seat.rank + ("exscan" not in kind.lower())
+
+    def result(part: Part, combine: Any) -> Any:
+        return prefix(part.meeting, length, combine).data if length else None
+
+    return _reducing(seat, Terms(kind, rounds.scan), op, *_operands(sendbuf, recvbuf), result)
+
+
+def reduce_scatter_block(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Part:
+    size, in_place = len(seat.context.members), is_in_place(sendbuf)
+    sent = Blocks.even(recvbuf if in_place else sendbuf, in_place, size)
+    room = sent.only(0) if in_place else Blocks.even(recvbuf, True)
+    _require_alike(sent, room)
+    whole = sent._replace(sizes=[sent.memory.size], offsets=[0])
+    result = partial(_share, sent.offsets[seat.rank], room.sizes[0])
+    return _reducing(seat, Terms(kind, rounds.reduce_scatter), op, whole, room, result)
+
+
+def reduce_scatter(
+    seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = SUM
+) -> Part:
+    room, in_place = Blocks.even(recvbuf, True), is_in_place(sendbuf)
+    sent, item_size = room if in_place else Blocks.even(sendbuf, False), room.element.dtype.itemsize
+    if recvcounts is None and not in_place:
+        # mpi4py gathers them, in a blocking call.
+        count = room.sizes[0] // item_size
+        recvcounts = Part(seat, Terms(kind), count, finish=lambda p: p.meeting.values).outcome()
+    sizes = [count * item_size for count in integers_for(recvcounts, len(seat.context.members))]
+    _require_alike(sent, room, counts=False)
+    if sent.sizes[0] != sum(sizes) or not (in_place or room.sizes[0] == sizes[seat.rank]):
+        raise ValueError(
+            f"mismatch in send count {sent.sizes[0] // item_size} or receive count "
+            f"{room.sizes[0] // item_size}, and the counts {list(recvcounts)}"
+        )
+    terms = Terms(kind, rounds.reduce_scatter, settings=(_counts(sizes, room.element),))
+    result = partial(_share, sum(sizes[: seat.rank]), sizes[seat.rank])
+    return _reducing(seat, terms, op, sent, room, result)
+
+
+def cut(kind: str, spec: Any, writable: bool, blocks: int) -> Blocks:
+    found = (Blocks.vector if kind.endswith("v") else Blocks.even)(spec, writable, blocks)
+    return found.require_apart() if writable else found
+
+
+def moving(
+    seat: Seat,
+    terms: Terms,
+    sent: Blocks | None,
+    room: Blocks | None,
+    routes: Routes,
+    in_place: bool = False,
+) -> Part:
+    def deliveries(part: Part) -> Iterator[Delivery]:
+        for i, source, j in routes:
+            if room and (sender := part.meeting.parts.get(source)):
+                given = _amount(sender.value.blocks, "sends", j)
+                yield Delivery(sender, given, part, _amount(room, "expects", i))
+
+    def finish(part: Part) -> None:
+        if room:
+            senders = part.meeting.parts
+            _fill(room, ((i, senders[source].value.block(j)) for i, source, j in routes))
+
+    if terms.kind.endswith("v") or "eighbor" in terms.kind:
+        terms = terms._replace(deliveries=deliveries)
+    elif not terms.amounts:
+        given = (sent, "sends"), (room, "expects")
+        terms = terms._replace(amounts=tuple(_amount(b, verb) for b, verb in given if b))
+    return _part(seat, terms, sent, room, finish, in_place)
+
+
+def _reducing(
+    seat: Seat, terms: Terms, op: Any, sent: Blocks, room: Blocks | None, result: Any
+) -> Part:
+    op = as_op(op)
+    require_true_label(seat.endpoint, sent.element, reduces=True)
+    combine_bytes = on_bytes(op, sent.element)
+
+    def combine(x: _Gift, y: _Gift) -> _Gift:
+        return x._replace(data=x.data and y.data and combine_bytes(x.data, y.data))
+
+    def finish(part: Part) -> None:
+        if room:
+            _fill(room, [(0, result(part, combine))])
+
+    terms = terms._replace(
+        settings=(op_setting(op), *terms.settings), amounts=(_amount(sent, "has"),)
+    )
+    in_place = bool(room and room.memory.ctypes.data == sent.memory.ctypes.data)
+    return _part(seat, terms, sent, room, finish, in_place)
+
+
+def _part(
+    seat: Seat,
+    terms: Terms,
+    sent: Blocks | None,
+    room: Blocks | None,
+    finish: Callable[[Part], None],
+    in_place: bool,
+) -> Part:
+    network = seat.endpoint.network
+
+    def is_carried(blocks: Blocks) -> bool:
+        return network.carries(blocks.memory, max(blocks.sizes, default=0), blocks.element)
+
+    for blocks in (sent, room):
+        if blocks and blocks.is_counted:
+            require_true_label(seat.endpoint, blocks.element)
+    part = Part(seat, terms, None, sent.sizes if sent else (), finish)
+    if sent:
+        part.value = _Gift(sent, sent.memory.tobytes() if is_carried(sent) else None)
+    # Nothing can touch the buffers of a blocking call.
+    if terms.kind.startswith("I"):
+        if sent and is_carried(sent) and not in_place:
+            part.loans += tuple(map(Loan, sent.pieces()))
+        if room and is_carried(room):
+            poison = network.scheduler.schedule.poison
+            part.loans += tuple(Loan(piece, poison) for piece in room.pieces())
+    return part
+
+
+def _operands(sendbuf: Any, recvbuf: Any) -> tuple[Blocks, Blocks]:
+    room = Blocks.even(recvbuf, True)
+    sent = room if is_in_place(sendbuf) else Blocks.even(sendbuf, False)
+    _require_alike(sent, room)
+    return sent, room
+
+
+def _require_alike(sent: Blocks, room: Blocks, counts: bool = True) -> None:
+    if sent.element.dtype != room.element.dtype:
+        types = f"{sent.element} and {room.element}"
+        raise ValueError(f"mismatch in send and receive MPI datatypes: {types}")
+    if counts and sent.sizes[0] != room.sizes[0]:
+        have, want = (blocks.sizes[0] // sent.element.dtype.itemsize for blocks in (sent, room))
+        raise ValueError(f"mismatch in send count {have} and receive count {want}")
+
+
+def _not_in_place(spec: Any) -> Any:
+    if spec is not None and is_in_place(spec):
+        raise mpi_error("ERR_BUFFER", "invalid buffer: only the root may pass IN_PLACE here")
+    return spec
+
+
+def _total(part: Part, combine: Any) -> Any:
+    meeting = part.meeting
+    return meeting.once("total", lambda: fold(meeting.values, combine).data)
+
+
+def _share(start: int, size: int, part: Part, combine: Any) -> Any:
+    total = _total(part, combine)
+    return total and total[start : start + size]
+
+
+def _joined(gifts: Sequence[_Gift]) -> bytes | None:
+    data = [gift.data for gift in gifts if gift.data is not None]
+    return b"".join(data) if len(data) == len(gifts) else None
+
+
+def _fill(room: Blocks, blocks: Iterable[tuple[int, bytes | None]]) -> None:
+    memory = room.memory.data
+    for i, data in blocks:
+        if data:
+            memory[room.offsets[i] : room.offsets[i] + len(data)] = data
+
+
+def _amount(blocks: Blocks, verb: str, i: int = 0) -> Amount:
+    return Amount(blocks.sizes[i], blocks.element, verb)
+
+
+def _counts(sizes: Sequence[int], element: Element) -> Setting:
+    counts = tuple(size // element.dtype.itemsize for size in sizes)
+    shown = ", ".join(map(str, counts[:16])) + ", ..." * (len(counts) > 16)
+    return Setting("count", counts, f"the counts [{shown}]")

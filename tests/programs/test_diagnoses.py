@@ -1,0 +1,78 @@
+"""Faulty programs are diagnosed correctly, and correct ones raise no alarm."""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import correct_programs
+import faulty_programs
+import pytest
+from commands import mpirun
+from correct_programs import CORRECT
+from faulty_programs import FAULTY
+
+import shardcheck as sc
+from shardcheck.sim.programs.explore import Explorer
+from shardcheck.sim.programs.orders import Program
+from shardcheck.sim.programs.server import Server
+
+
+@pytest.fixture(scope="module")
+def explore(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("programs"))
+        server = Server()
+
+    def explore(module, name, ranks, seeds=range(20), timeout=None):
+        program = Program(Path(module.__file__), [name], ranks, timeout=timeout)
+        return Explorer(program, (), server.run).explore(seeds)
+
+    with server:
+        yield explore
+
+
+def named_lines(program):
+    lines, first = inspect.getsourcelines(program)
+    return {str(first + i) for i, line in enumerate(lines) if line.endswith("# named\n")}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_named_with_its_ranks_and_lines_and_its_seed_replays_it(name, explore):
+    program, ranks, check, phrase, blamed, _ = FAULTY[name]
+    timeout = 0.5 if name.endswith("for_ever") else None
+    found = explore(faulty_programs, name, ranks, timeout=timeout)
+    text = "\n".join([found.fault.message, *found.fault.notes])
+    assert (found.fault.check, found.fault.blamed) == (check, blamed), text
+    assert phrase in text
+    assert set(re.findall(r"faulty_programs\.py:(\d+)", text)) >= named_lines(program) > set()
+
+    end = found.last.order.schedule.seed + 1
+    again = explore(faulty_programs, name, ranks, range(end - found.needed, end), timeout)
+    assert (again.fault.check, again.fault.blamed) == (check, blamed)
+    assert again.last.trace_hash == found.last.trace_hash
+
+
+@pytest.mark.parametrize("name", [n for n in FAULTY if FAULTY[n][-1] and "for_ever" not in n])
+def test_it_is_a_finding_in_a_function_too(name):
+    program, ranks = FAULTY[name][:2]
+
+    def under_many_schedules():
+        for schedule in range(18):
+            sc.run_ranks(program, ranks, schedule=schedule)
+
+    with pytest.raises(sc.Finding, match=r"faulty_programs\.py:\d+"):
+        under_many_schedules()
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_program_raises_no_alarm(name, explore):
+    found = explore(correct_programs, name, 4)
+    assert found.fault is None
+    assert (found.last.order.schedule.seed, len(found.last.outcome.results)) == (19, 4)
+
+
+@pytest.mark.real_mpi
+@pytest.mark.long_command(*mpirun(4), sys.executable, correct_programs.__file__, *CORRECT)
+def test_the_correct_programs_are_correct_on_real_mpi(done):
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,265 @@
+"""Generated legal mpi4py programs. As a script: `legal_programs.py FIRST_SEED COUNT FOLDER`.
+
+Every rank draws the same steps from the seed. Values are small integers, so that no order of a
+reduction changes a bit.
+"""
+
+import itertools
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+
+DATATYPES = {
+    "i": "INT",
+    "l": "LONG",
+    "f": "FLOAT",
+    "d": "DOUBLE",
+    "H": "UINT16_T",
+    "D": "C_DOUBLE_COMPLEX",
+}
+
+
+class Step:
+    def __init__(self, comm, seed):
+        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+        self.draw, self.mine = random.Random(seed), random.Random(f"{seed} {self.rank}")
+        self.code, self.root = self.draw.choice("ilfdHD"), self.draw.randrange(self.size)
+        self.count = self.draw.choice([0, 1, 2, 3, 7])
+
+    def coin(self):
+        return self.draw.random() < 0.5
+
+    def data(self, count):
+        return np.array([self.mine.randrange(4) for _ in range(count)], self.code)
+
+    @property
+    def datatype(self):
+        return getattr(MPI, DATATYPES[self.code])
+
+    def spec(self, x, count=None):
+        """Each rank picks its own way to say the same."""
+        count = len(x) if count is None else count
+        forms = [x, [x, self.datatype], (x, self.code), [x, count], [x, count, self.datatype]]
+        return self.mine.choice([*forms, [x, (count, 0), self.datatype]])
+
+    def vector(self, counts):
+        """A buffer with its blocks in any order and with gaps, and its spec."""
+        form, order = self.mine.randrange(4), self.mine.sample(range(len(counts)), len(counts))
+        places, end = [0] * len(counts), 0
+        for i in order if form > 1 else sorted(order):
+            places[i] = end + (form > 1) * self.mine.randrange(2)
+            end = places[i] + counts[i]
+        x = self.data(end + 1)
+        rests = [[counts], [np.array(counts), self.datatype], [(counts, places)]]
+        return x, [x, *[*rests, [tuple(counts), tuple(places), self.datatype]][form]]
+
+    def counts(self):
+        return [self.draw.randrange(4) for _ in range(self.size)]
+
+    def op(self):
+        names = ["SUM", "PROD"] + ["MAX", "MIN"] * (self.code != "D")
+        names += ["LAND", "LOR", "BAND", "BOR", "BXOR"] * (self.code in "ilH")
+        name = self.draw.choice([*names, "own"])
+        if name != "own":
+            return getattr(MPI, name)
+
+        def first_nonzero(left, right, datatype):
+            a, b = np.frombuffer(left, self.code), np.frombuffer(right, self.code)
+            b[:] = np.where(a != 0, a, b)
+
+        self.own = MPI.Op.Create(first_nonzero, commute=False)
+        return self.own
+
+    def call(self, name, *args, comm=None):
+        if self.coin():
+            getattr(comm or self.comm, name)(*args)
+        else:
+            self.complete([getattr(comm or self.comm, "I" + name.lower())(*args)])
+        if own := vars(self).pop("own", None):
+            own.Free()
+
+    def complete(self, requests):
+        family, how = MPI.Request, self.mine.randrange(7)
+        while any(requests):
+            if how == 0:
+                next(filter(None, requests)).Test()
+            else:
+                names = "Waitall", "Waitany", "Waitsome", "Testall", "Testany", "Testsome"
+                getattr(family, names[how - 1])(requests)
+
+
+def broadcast(s):
+    s.call("Bcast", s.spec(x := s.data(s.count)), s.root)
+    s.call("Barrier")
+    return x
+
+
+def reduction(s):
+    name, x, y = (
+        s.draw.choice(["Allreduce", "Scan", "Exscan", "Reduce"]),
+        *map(s.data, [s.count] * 2),
+    )
+    has_result = s.rank == s.root if name == "Reduce" else s.rank or name != "Exscan"
+    sent = MPI.IN_PLACE if s.coin() and (name != "Reduce" or has_result) else s.spec(x)
+    s.call(name, sent, s.spec(y), s.op(), *[s.root] * (name == "Reduce"))
+    return y if has_result else None
+
+
+def located(s):
+    code, datatype = s.draw.choice([("d", MPI.DOUBLE_INT), ("i", MPI.TWOINT), ("f", MPI.FLOAT_INT)])
+    pairs = np.array([(s.mine.randrange(2), s.rank)] * 2, np.dtype(f"{code},i", align=True))
+    s.call("Allreduce", MPI.IN_PLACE, [pairs, datatype], MPI.MAXLOC if s.coin() else MPI.MINLOC)
+    return pairs
+
+
+def reduce_scatter(s):
+    is_even, in_place = s.coin(), s.coin()
+    counts = [s.count] * s.size if is_even else s.counts()
+    x, y = s.data(sum(counts)), s.data(counts[s.rank])
+    buffers = (MPI.IN_PLACE, x) if in_place else (x, s.spec(y))
+    if is_even:
+        s.call("Reduce_scatter_block", *buffers, s.op())
+    else:
+        s.call("Reduce_scatter", *buffers, counts if in_place or s.coin() else None, s.op())
+    return x[: len(y)] if in_place else y
+
+
+def gather_or_scatter(s):
+    name, is_vector = s.draw.choice(["Gather", "Allgather", "Scatter"]), s.coin()
+    counts = s.counts() if is_vector else [s.count] * s.size
+    whole, spec = s.vector(counts) if is_vector else (x := s.data(sum(counts)), s.spec(x, s.count))
+    has_whole, part = name == "Allgather" or s.rank == s.root, s.data(counts[s.rank])
+    buffers = [
+        MPI.IN_PLACE if s.coin() and has_whole else s.spec(part),
+        spec if has_whole else None,
+    ]
+    root = [s.root] * (name != "Allgather")
+    s.call(name + "v" * is_vector, *buffers[:: -1 if name == "Scatter" else 1], *root)
+    return whole, part
+
+
+def all_to_all(s):
+    if s.coin():
+        x, y = s.data(s.count * s.size), s.data(s.count * s.size)
+        s.call("Alltoall", MPI.IN_PLACE if s.coin() else s.spec(x, s.count), s.spec(y, s.count))
+        return y
+    table = [s.counts() for _ in range(s.size)]
+    y, room = s.vector([row[s.rank] for row in table])
+    s.call("Alltoallv", s.vector(table[s.rank])[1], room)
+    return y
+
+
+def objects(s):
+    comm, mine = s.comm, [{"rank": s.rank, "to": peer} for peer in range(s.size)]
+    name = s.draw.choice(["SUM", "PROD", "MAX", "MIN", "LAND", "LOR", "LXOR", "BXOR"])
+    # Not associative, so it shows the very tree of the reduction.
+    op, value = (getattr(MPI, name), s.mine.randrange(4)) if s.coin() else (pair_up, s.rank)
+    return (
+        *(comm.bcast(mine, s.root), comm.gather(mine, s.root), comm.scatter(mine, s.root)),
+        *(comm.allgather(s.rank), comm.alltoall(mine), comm.reduce(value, op, s.root)),
+        *(comm.allreduce(value, op), comm.scan(value, op), comm.exscan(value, op)),
+        comm.allreduce((s.mine.randrange(2), s.rank), MPI.MINLOC if s.coin() else MPI.MAXLOC),
+    )
+
+
+def pair_up(x, y):
+    return x, y
+
+
+def messages(s):
+    """Any pairs, tags and lengths. The receiver takes each by a wildcard, a probe, or its name."""
+    comm, status, seen = s.comm, MPI.Status(), []
+    plan = [[s.draw.randrange(n) for n in (s.size, s.size, 3, 5)] for _ in range(8)]
+    sends = [
+        s.mine.choice([comm.Isend, comm.Issend])(s.spec(s.data(count)), dest, tag)
+        for source, dest, tag, count in plan
+        if source == s.rank
+    ]
+    how = s.mine.randrange(4)
+    for source, _, tag, _ in [message for message in plan if message[1] == s.rank]:
+        x = np.zeros(5, s.code)
+        if how == 0:
+            comm.Recv(s.spec(x), source, tag, status)
+        elif how == 1:
+            comm.Irecv(x, MPI.ANY_SOURCE, MPI.ANY_TAG).Wait(status)
+        elif how == 2:
+            comm.Mprobe(status=status).Recv(x)
+        else:
+            while not comm.Iprobe(source, status=status):
+                pass
+            comm.Recv(x, status.Get_source(), status.Get_tag())
+        seen.append((status.source, status.tag, status.Get_count(s.datatype), x.tolist()))
+    s.complete(sends)
+    # No wildcard may take a message of the next step.
+    comm.Barrier()
+    return sorted(seen, key=lambda message: message[0])
+
+
+def shift(s):
+    comm, step, status = s.comm, s.draw.randrange(3), MPI.Status()
+    dest, source = (r if 0 <= r < s.size else MPI.PROC_NULL for r in (s.rank + step, s.rank - step))
+    x, y = s.data(s.count), s.data(s.count)
+    comm.Sendrecv(s.spec(x), dest, 1, s.spec(y), source, 1)
+    comm.Sendrecv_replace(s.spec(x), dest, 2, source, 2)
+    return x, y, comm.sendrecv([s.rank], dest, 3, None, source, 3, status), status.Get_count()
+
+
+def groups(s):
+    everyone = s.comm.Get_group()
+    a, b = (everyone.Incl(s.draw.sample(range(s.size), s.draw.randint(0, s.size))) for _ in "ab")
+    made = [MPI.Group.Union(a, b), MPI.Group.Intersection(a, b), MPI.Group.Difference(a, b)]
+    made += [everyone.Range_incl([(s.size - 1, 0, -2)]), everyone.Range_excl([(0, s.size - 1, 2)])]
+    likeness = [MPI.IDENT, MPI.CONGRUENT, MPI.SIMILAR, MPI.UNEQUAL]
+    part = s.comm.Create(made[0]) if s.coin() else s.comm.Create_group(made[0], 5)
+    return (
+        [(g.Translate_ranks(None, everyone), g.rank == MPI.UNDEFINED or g.rank) for g in made],
+        likeness.index(a.Compare(b)),
+        (part.allgather(s.rank), likeness.index(part.Compare(s.comm))) if part else None,
+    )
+
+
+def grid(s):
+    sides = MPI.Compute_dims(s.draw.randint(1, s.size), s.draw.randint(1, 3))
+    # Libraries differ in what two neighbours that are one rank get from it.
+    periods, step = [s.coin() and side > 2 for side in sides], s.draw.randint(-2, 2)
+    kept, cart = [s.coin() for _ in sides[1:]], s.comm.Create_cart(sides, periods)
+    if not cart:
+        return None
+    named = [
+        "nobody" if rank == MPI.PROC_NULL else rank
+        for axis in range(cart.ndim)
+        for rank in cart.Shift(axis, step)
+    ]
+    x, y = s.data(2 * s.count * cart.ndim), s.data(2 * s.count * cart.ndim)
+    s.call("Neighbor_alltoall", x, y, comm=cart)
+    s.call("Neighbor_allgather", s.data(s.count), x, comm=cart)
+    cells = [cart.Get_cart_rank(at) for at in itertools.product(*map(range, sides))]
+    part = cart.Sub([True, *kept])
+    return cart.Dup().topo, named, x, y, cells, part.topo, part.neighbor_allgather(s.rank)
+
+
+STEPS = (
+    *(broadcast, reduction, reduction, located, reduce_scatter, gather_or_scatter),
+    *(gather_or_scatter, all_to_all, objects, messages, shift, groups, grid),
+)
+
+
+def run(comm, seed):
+    draw, lines = random.Random(seed), []
+    for i in range(8):
+        if draw.random() < 0.2:
+            colors, keys = ([draw.randrange(n) for _ in range(64)] for n in (2, 3))
+            comm = comm.Split(colors[comm.rank], keys[comm.rank])
+        step = draw.choice(STEPS)
+        lines.append(f"{seed} {step.__name__} {step(Step(comm, f'{seed} {i}'))!r}")
+    return lines
+
+
+if __name__ == "__main__":
+    first, count, world = int(sys.argv[1]), int(sys.argv[2]), MPI.COMM_WORLD
+    text = "\n".join(line for seed in range(first, first + count) for line in run(world, seed))
+    Path(sys.argv[3], f"{world.rank}.txt").write_text(text)
+    print(len(text), sum(text.encode()))
