@@ -41,7 +41,7 @@ lint: install
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	$(RUN) mypy scenarios
+	$(RUN) mypy scenarios benchmarks
 	$(RUN) lint-imports
 
 kernels: install

@@ -39,6 +39,8 @@ from shardcheck.sim.worlds.calls.lacking import REMEDY
 from shardcheck.sim.worlds.choose import most_ranks, open_world, require_world
 from shardcheck.sim.worlds.forked.importing import stop_if_on_a_rank
 from shardcheck.sim.worlds.own_job import drive
+from shardcheck.sim.worlds.simulated.faults import parse_faults
+from shardcheck.sim.worlds.simulated.world import FaultyWorld
 
 T = TypeVar("T")
 
@@ -150,27 +152,33 @@ def run_ranks(
     device: str = "host",
     schedule: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    faults: Sequence[str] = (),
 ) -> list[Any]:
     """Runs `function(comm)` on each of `ranks` ranks, and returns the results by rank.
 
-    Raises Finding if a rank raises, hangs, dies or leaves a message or request behind.
+    Raises Finding if a rank raises, hangs, dies or leaves a message or request behind. `faults`
+    are those of `shardcheck simulate --fault`; a rank that one of them kills returns None.
     """
     __tracebackhide__ = True
     everyone = range(integer(ranks, "ranks", 1, MAX_RANKS))
     schedule, limit = integer(schedule, "schedule"), seconds(timeout, "timeout")
     job = Job(partial(_on_rank, function), [everyone], dict.fromkeys(everyone, schedule), schedule)
+    if (wishes := parse_faults(faults, ranks)) and require_world(world) != "sim":
+        raise InputError("faults are injected in the sim world only")
 
     def task() -> list[Any]:
         chosen = resolve_device(device)
-        place = open_world(world, ranks, echo=True)
+        place = FaultyWorld(wishes) if wishes else open_world(world, ranks, echo=True)
         outcome = place.run(dataclasses.replace(job, device=chosen), limit)
         if fault := diagnose(outcome) or left_over(outcome):
-            evidence = Evidence((ranks,), tuple(everyone), f"schedule {schedule}", (), fault.notes)
+            call = f"schedule {schedule}"
+            call += f"; injected: {place.injected}" if isinstance(place, FaultyWorld) else ""
+            evidence = Evidence((ranks,), tuple(everyone), call, (), fault.notes)
             names = "run_ranks", name_of(function), world, chosen
             _raise_unless_passed(
                 Record(*names, fault.status, message=fault.message, evidence=evidence)
             )
-        return [outcome.results[rank] for rank in everyone]
+        return [outcome.results.get(rank) for rank in everyone]
 
     return _in_world(world, task)
 

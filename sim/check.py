@@ -107,7 +107,7 @@ class Check:
         return verdict.fault is not None and verdict.fault.status != "unsupported"
 
     def replay(self, case: Case) -> Record:
-        with self._turn():
+        with self._turn(), self.checker.tracing():
             verdict = self._judge(case, self._timeout)
             if self._count(verdict) and verdict.fault:
                 needs = self._traits(case)
@@ -243,7 +243,8 @@ class Check:
             return None
         if best is not first and self._is_not_its_own(best):
             return None
-        found = confirm(shrinker, checker, self._judge, self._budget)
+        with checker.tracing():
+            found = confirm(shrinker, checker, self._judge, self._budget)
         if found is None:
             self._put_aside("failed once, and not again on fresh processes")
             return None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from hypothesis.strategies import SearchStrategy
 
 from shardcheck.schema.case import Case
 from shardcheck.schema.errors import InputError, Unsupported
+from shardcheck.schema.timeline import Timeline
 from shardcheck.sim.bounds import Precision
 from shardcheck.sim.diagnosis import Fault, diagnose, left_over
 from shardcheck.sim.expectation import Expected
@@ -37,6 +39,7 @@ class Verdict:
     expected: Mapping[int, Expected] = field(default_factory=dict)
     # In its place, for an op on distributed tensors: the whole outputs.
     wholes: Sequence[Expected] = ()
+    timeline: Timeline | None = None
 
 
 def alike(a: Verdict, b: Verdict) -> bool:
@@ -59,6 +62,7 @@ class Checker(ABC):
         self.precision = Precision(
             subject.accumulate, device == "cuda", self.contract.propagates_nan
         )
+        self._is_tracing = False
         observer = op.observer if isinstance(op, GroupOp) else None
         self._program: Callable[[Any, Any], Any] = partial(
             run_rank, function, subject.connect, observer
@@ -80,13 +84,29 @@ class Checker(ABC):
                 f"it is called as {self.op.signature}, with those names"
             )
 
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Verdicts have timelines meanwhile, which would slow a search down."""
+        self._is_tracing = True
+        try:
+            yield
+        finally:
+            self._is_tracing = False
+
     def judge(self, case: Case, timeout: float = DEFAULT_TIMEOUT) -> Verdict:
         expected = self._expect(case)
         try:
             self._prepare()
-            outcome = self.world.run(self._job(case, expected), timeout)
+            job = self._job(case, expected)
+            outcome = self.world.run(
+                replace(job, traced=True) if self._is_tracing else job, timeout
+            )
         except Unsupported as error:
             return Verdict(case, Fault("unsupported", "missing", str(error)))
+        verdict = self._verdict_on(case, outcome, expected)
+        return replace(verdict, timeline=outcome.timeline) if outcome.timeline else verdict
+
+    def _verdict_on(self, case: Case, outcome: Outcome, expected: Any) -> Verdict:
         if case.refusal is not None:
             return Verdict(case, _judge_refusal(case, outcome), outputs=outputs_of(outcome))
         if fault := self._diagnose(outcome):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -40,20 +41,27 @@ class _Generator(NamedTuple):
     fingerprint: Callable[[Any], Any]
 
 
+def _numpy_fingerprint(module: Any) -> Any:
+    """Asked at every switch, for which `get_state` is far too slow."""
+    generator = module.get_bit_generator()
+    if type(generator) is not module.MT19937:
+        return object()
+    # Its 624 words and its position.
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
+
+
 _GENERATORS = (
     _Generator(
         "numpy.random",
         lambda module: module.get_state(legacy=False),
         lambda module, state: module.set_state(state),
-        lambda state: [
-            getattr(part, "tobytes", part.__str__)() for part in state["state"].values()
-        ],
+        _numpy_fingerprint,
     ),
     _Generator(
         "torch.random",
         lambda module: module.get_rng_state(),
         lambda module, state: module.set_rng_state(state),
-        lambda state: state.numpy().tobytes(),
+        lambda module: module.get_rng_state().numpy().tobytes(),
     ),
 )
 
@@ -71,19 +79,18 @@ class _Streams:
         generator, owned = self._generator, self._owned
         if not (module := sys.modules.get(generator.module)):
             return
-        state = generator.save(module)
-        if left not in owned and generator.fingerprint(state) != self._spare_print:
-            owned[left] = state
-            self._make_spare(module)
         if left in owned:
-            owned[left] = state
+            owned[left] = generator.save(module)
+        elif generator.fingerprint(module) != self._spare_print:
+            owned[left] = generator.save(module)
+            self._make_spare(module)
         if left in owned or entered in owned:
             generator.load(module, owned.get(entered, self._spare))
 
     def _make_spare(self, module: Any) -> None:
         module.seed()
         self._spare = self._generator.save(module)
-        self._spare_print = self._generator.fingerprint(self._spare)
+        self._spare_print = self._generator.fingerprint(module)
 
 
 class Isolation:

@@ -117,6 +117,7 @@ def as_record(found: Found, blank: Record, op: Op) -> Record:
         check=fault.check,
         nearest=found.nearest,
         confirmed=found.confirmed,
+        timeline=timeline if (timeline := found.verdict.timeline) and timeline.spans else None,
     )
     return with_needs(record, fault.detail, found.needs)
 

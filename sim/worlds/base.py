@@ -24,6 +24,7 @@ _HARNESS = str(Path(__file__).parent.parent)
 _LIBRARY = Path(_HARNESS).with_name("gpu")
 _DEVICES = str(_LIBRARY / "devices")
 _FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
+_IMPORTER = "<frozen importlib"
 _TORCH_TABLE = "/torch/testing/_internal/"
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
@@ -41,6 +42,8 @@ class Job:
     device: str = "host"
     # Whether the outcome should have a timeline.
     traced: bool = False
+    # False gives real ranks the library's own communicator: no cost, and no proof of a hang.
+    is_watched: bool = True
 
     @property
     def world_size(self) -> int:
@@ -78,6 +81,10 @@ class Failure:
         if isinstance(error, NotImplementedError):
             return cls("declined", *details)
         return cls("value_error" if isinstance(error, ValueError) else "error", *details)
+
+    @property
+    def line(self) -> str:
+        return self.frames[0].rpartition(" in ")[0] if self.frames else ""
 
     def __str__(self) -> str:
         return f"{self.type_name}: {self.text}" if self.text else self.type_name
@@ -199,7 +206,7 @@ def _subject_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         if is_users_own(code.co_filename) and any(_LIBRARY in Path(f[0]).parents for f in found):
             # What shardcheck's own library does inside a call would only bury the caller's line.
             found = [entry for entry in found if is_users_own(entry[0])]
-        is_ours = code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES))
+        is_ours = code.co_filename.startswith((_HARNESS, _FRONT_DOOR, _DEVICES, _IMPORTER))
         if not is_ours and _TORCH_TABLE not in code.co_filename:
             found.append((code.co_filename, number, code.co_name))
     return tuple(f"{short_path(file)}:{n} in {name}" for file, n, name in found[:_MOST_FRAMES])

@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+from drawing import drawn_cases
+from hypothesis import HealthCheck, given, settings
 
 import shardcheck as sc
 from shardcheck import Block, Partial, Replicate
 from shardcheck.gpu.distributed import local, plan, registry, signatures
 from shardcheck.schema.case_file import load_case
+from shardcheck.sim.tensors.shrinking import TENSOR_STEPS, all_layouts
 
 EVERY_SUM = {"dtypes": ["int32"], "partial": ["sum"]}
 
@@ -261,3 +265,11 @@ def test_an_invalid_case_is_refused(change, cause):
     Path("case.json").write_text(json.dumps(CASE | change))
     with pytest.raises(sc.InputError, match=cause):
         sc.replay("case.json")
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(drawn_cases("reshard", ranks=4))
+def test_a_simpler_reshard_keeps_a_target_of_its_own_shape(case):
+    for step in TENSOR_STEPS:
+        for simpler in islice(step(case), 30):
+            assert len({layout.shape for layout in all_layouts(simpler)}) == 1

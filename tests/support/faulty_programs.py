@@ -103,7 +103,7 @@ def needs_root_to_leave_early(comm):
         comm.send("b", 1)
 
 
-@fault("deadlock", "it matched the message from rank 2", [2], ranks=3)
+@fault("deadlock", "it matched the message from rank 2", [0], ranks=3)
 def a_wildcard_takes_another_s_message(comm):
     if comm.rank:
         comm.isend("a", 0).wait()

@@ -45,6 +45,11 @@ class Step:
         forms = [x, [x, self.datatype], (x, self.code), [x, count], [x, count, self.datatype]]
         return self.mine.choice([*forms, [x, (count, 0), self.datatype]])
 
+    def specs(self, *arrays):
+        """mpi4py wants one datatype for a reduction's two buffers, and infers INT32_T for INT."""
+        named = self.mine.choice([None, self.datatype, self.code])
+        return [x if named is None else [x, named] for x in arrays]
+
     def vector(self, counts):
         """A buffer with its blocks in any order and with gaps, and its spec."""
         form, order = self.mine.randrange(4), self.mine.sample(range(len(counts)), len(counts))
@@ -103,8 +108,9 @@ def reduction(s):
         *map(s.data, [s.count] * 2),
     )
     has_result = s.rank == s.root if name == "Reduce" else s.rank or name != "Exscan"
-    sent = MPI.IN_PLACE if s.coin() and (name != "Reduce" or has_result) else s.spec(x)
-    s.call(name, sent, s.spec(y), s.op(), *[s.root] * (name == "Reduce"))
+    in_place = s.coin() and (name != "Reduce" or has_result)
+    buffers = (MPI.IN_PLACE, s.spec(y)) if in_place else s.specs(x, y)
+    s.call(name, *buffers, s.op(), *[s.root] * (name == "Reduce"))
     return y if has_result else None
 
 
@@ -119,7 +125,7 @@ def reduce_scatter(s):
     is_even, in_place = s.coin(), s.coin()
     counts = [s.count] * s.size if is_even else s.counts()
     x, y = s.data(sum(counts)), s.data(counts[s.rank])
-    buffers = (MPI.IN_PLACE, x) if in_place else (x, s.spec(y))
+    buffers = (MPI.IN_PLACE, x) if in_place else s.specs(x, y)
     if is_even:
         s.call("Reduce_scatter_block", *buffers, s.op())
     else:

@@ -30,12 +30,18 @@ class PointToPoint:
         raise NotImplementedError
 
     def _send(self, buf: Any, dest: int, tag: int, synchronous: bool = False) -> Request:
-        if dest == constant("PROC_NULL"):
-            return Request()
-        if dest is None or tag is None:
-            raise TypeError("an integer is required")
-        self._require_valid(dest, tag)
+        if not self._is_plain(dest, tag):
+            if dest == constant("PROC_NULL"):
+                return Request()
+            if dest is None or tag is None:
+                raise TypeError("an integer is required")
+            self._require_valid(dest, tag)
         return Request(self._post_send(buf, dest, tag, synchronous))
+
+    def _is_plain(self, rank: int | None, tag: int | None) -> bool:
+        """Valid, and no special value: every library's are negative."""
+        is_rank = type(rank) is int and 0 <= rank < len(self._members)
+        return is_rank and type(tag) is int and 0 <= tag <= self._largest_tag
 
     def _pattern(self, source: int | None, tag: int | None) -> tuple[int | None, int | None]:
         source = None if source == constant("ANY_SOURCE") else source
@@ -56,6 +62,8 @@ class PointToPoint:
         return self._send(buf, dest, tag, synchronous=True)
 
     def Irecv(self, buf: Any, source: int | None = None, tag: int | None = None) -> Request:
+        if self._is_plain(source, 0 if tag is None else tag):
+            return Request(self._post_receive(buf, source, tag))
         if source == constant("PROC_NULL"):
             return Request(known=from_nobody())
         return Request(self._post_receive(buf, *self._pattern(source, tag)))
@@ -82,8 +90,8 @@ class PointToPoint:
         status: Any = None,
     ) -> None:
         arrays = isinstance(sendbuf, np.ndarray) and isinstance(recvbuf, np.ndarray)
-        real = constant("PROC_NULL") not in (dest, source)
-        if arrays and real and np.shares_memory(sendbuf, recvbuf):
+        overlap = arrays and np.shares_memory(sendbuf, recvbuf)
+        if overlap and constant("PROC_NULL") not in (dest, source):
             raise mpi_error("ERR_BUFFER", "Sendrecv's buffers overlap: use Sendrecv_replace")
         sending = self._send(sendbuf, dest, sendtag)
         try:

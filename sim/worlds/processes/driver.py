@@ -23,8 +23,9 @@ from shardcheck.sim.worlds.processes.messages import (
     Unwind,
     pack_program,
 )
+from shardcheck.sim.worlds.processes.stopwatch import join_laps
 
-_FIRST_LOOK = 0.03
+_FIRST_LOOK, _QUIET_SECONDS = 0.03, 1.0
 # For an answer that takes no work. Running out of it costs a restart, never a verdict.
 _ANSWER_SECONDS = 3.0
 _order_numbers = itertools.count()
@@ -83,6 +84,17 @@ class _Run:
             pause = (
                 0.005 if resting and not before else _FIRST_LOOK + (time.monotonic() - start) / 8
             )
+        return True
+
+    def wait_quietly(self, timeout: float) -> bool:
+        """As `watch`, but disturbs no rank. Once one has raised, the rest may never end."""
+        end, has_raised = time.monotonic() + timeout, False
+        while not self._await(self.finished, _QUIET_SECONDS):
+            if has_raised or time.monotonic() > end:
+                self.sightings = self._ask_all(Look())
+                self._await(self.sightings)
+                return has_raised
+            has_raised = any(one.has_raised for one in self.finished.values())
         return True
 
     def stalls(self) -> dict[int, Stall]:
@@ -147,7 +159,9 @@ class RemoteWorld(World):
     def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
         if self._packed is None or self._packed[0] is not job.program:
             self._packed = job.program, pack_program(job.program)
-        starts = {worker: Start(self._packed[1], work) for worker, work in self._share(job).items()}
+        program, shares = self._packed[1], self._share(job)
+        how = job.traced, job.is_watched
+        starts = {worker: Start(program, work, *how) for worker, work in shares.items()}
         self._pool.prepare(max(starts) + 1)
         try:
             return self._see_through(_Run(self._pool, starts), job, timeout)
@@ -180,12 +194,19 @@ class MpiWorld(RemoteWorld):
         }
 
     def _see_through(self, run: _Run, job: Job, timeout: float) -> Outcome:
-        in_time = run.watch(timeout)
+        in_time = run.watch(timeout) if job.is_watched else run.wait_quietly(timeout)
         finished, stalls = dict(run.finished), run.stalls()
-        run.settle()
+        if job.is_watched:
+            run.settle()
+        elif stalls or any(end.has_raised for end in finished.values()):
+            self._pool.give_up()
         ends = {rank: pickle.loads(end.end) for rank, end in sorted(finished.items())}
         failures = {rank: end for rank, end in ends.items() if isinstance(end, Failure)}
+        books = {rank: seen.accounts for rank, seen in run.sightings.items()}
+        books |= {rank: end.accounts for rank, end in finished.items()}
+        laps = {rank: accounts.laps for rank, accounts in books.items() if accounts.laps}
         return Outcome(
+            timeline=join_laps(laps, [r for r in stalls if stalls[r].waits_for], failures),
             results={rank: end for rank, end in ends.items() if rank not in failures},
             failures=failures,
             stalls=stalls,

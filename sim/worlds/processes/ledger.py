@@ -16,6 +16,7 @@ from shardcheck.sim.worlds.base import Abandoned, Pending
 from shardcheck.sim.worlds.calls.library import truncation_error
 from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer
 from shardcheck.sim.worlds.processes.messages import Accounts, Channel, Pattern
+from shardcheck.sim.worlds.processes.stopwatch import Stopwatch
 
 # The context of the messages with which ranks meet before a collective.
 GATE = ("gate",)
@@ -50,6 +51,8 @@ class RealTransfer(Transfer):
         self.error: Exception | None = None
         # For a send, how many came before it on its channel.
         self.place = 0
+        # For a receive, the channel and place of its message.
+        self._message: tuple[Channel, int] | None = None
         # Last, since from here on the thread that answers the driver may read it.
         ledger.enter(self)
 
@@ -71,6 +74,7 @@ class RealTransfer(Transfer):
             if 0 <= status.source < len(self.members):
                 source = self.members[status.source]
                 channel = Channel(self.route.context, source, self.route.dest, status.tag)
+                self._message = channel, self.endpoint.received[channel]
                 self.endpoint.received[channel] += 1
             else:
                 self.endpoint.complete = False
@@ -78,6 +82,8 @@ class RealTransfer(Transfer):
 
     def collect(self) -> Envelope | None:
         self.release()
+        if self.endpoint.stopwatch:
+            self.endpoint.time_call(self, receives=self._message)
         if self.error:
             raise self.error
         return self.envelope
@@ -125,8 +131,9 @@ class RealProbe(RealTransfer):
 
 
 class Ledger:
-    def __init__(self, rank: int, gate: Any) -> None:
+    def __init__(self, rank: int, gate: Any, traced: bool = False) -> None:
         self.rank, self.gate = rank, gate
+        self.stopwatch = Stopwatch(rank) if traced else None
         # The thread that answers the driver reads what the rank's thread writes.
         self.lock = threading.RLock()
         self.sent: Counter[Channel] = Counter()
@@ -149,10 +156,22 @@ class Ledger:
             self.unfinished[transfer] = self.open[transfer] = None
             if not isinstance(transfer.route, Channel):
                 self.complete &= transfer.route is not None
+                self.time_call(transfer)
                 return
             self._last_sends[transfer.route] = transfer.origin
             transfer.place = self.sent[transfer.route]
             self.sent[transfer.route] += 1
+            self.time_call(transfer, sends=(transfer.route, transfer.place))
+
+    def time_call(self, transfer: RealTransfer | None = None, **ends: Any) -> None:
+        if not self.stopwatch:
+            return
+        is_message = transfer and transfer.route and transfer.route.context != GATE
+        with self.lock:
+            if transfer and is_message:
+                self.stopwatch.note(f"for {transfer.pending()}", **ends)
+            else:
+                self.stopwatch.note()
 
     def progress(self) -> None:
         with self.lock:
@@ -164,6 +183,7 @@ class Ledger:
 
     def block(self, transfers: Sequence[RealTransfer]) -> None:
         start = time.monotonic()
+        self.time_call(transfers[0])
         with self.lock:
             self.awaited, self.blocked = transfers, True
         try:
@@ -202,6 +222,7 @@ class Ledger:
                 open_requests=[transfer.pending() for transfer in self.open],
                 complete=self.complete,
                 changes=self._changes,
+                laps=self.stopwatch.laps() if self.stopwatch else None,
             )
 
     def cancel_receives(self) -> None:

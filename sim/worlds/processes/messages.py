@@ -21,6 +21,7 @@ import cloudpickle
 
 from shardcheck.schema.errors import InputError, Unsupported
 from shardcheck.sim.worlds.base import Pending, Stall
+from shardcheck.sim.worlds.processes.stopwatch import Laps
 
 
 class Channel(NamedTuple):
@@ -60,6 +61,7 @@ class Accounts:
     # False once the rank has made a call that the accounts cannot follow.
     complete: bool = True
     changes: int = 0
+    laps: Laps | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Start:
     program: Program
     # For an MPI rank, its group, payload and device; for the simulator, the whole job.
     work: Any
+    traced: bool = False
+    is_watched: bool = True
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class Finished:
     # The pickled result or Failure, so that the driver unpickles it at a time of its choosing.
     end: bytes
     accounts: Accounts
+    has_raised: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from shardcheck.gpu.devices.cuda import use_gpu, why_no_gpu
 from shardcheck.schema.errors import Unsupported
-from shardcheck.sim.worlds.base import Abandoned, Stall, frames_from, run_program
+from shardcheck.sim.worlds.base import Abandoned, Failure, Stall, frames_from, run_program
 from shardcheck.sim.worlds.calls.library import in_place_of_mpi4pys
 from shardcheck.sim.worlds.calls.request import Origin, Request
 from shardcheck.sim.worlds.processes.ledger import Ledger
@@ -36,7 +36,7 @@ class MpiWorker(Worker):
 
     def hear(self, order: Any) -> None:
         if isinstance(order, Start):
-            self._newest_ledger = Ledger(self._base.rank, self._gate)
+            self._newest_ledger = Ledger(self._base.rank, self._gate, order.traced)
         elif isinstance(order, Unwind):
             self._newest_ledger.abandoned = True
             self._interrupt_subject()
@@ -90,8 +90,8 @@ class MpiWorker(Worker):
         try:
             program = functools.partial(self._on_device, device, order)
             with in_place_of_mpi4pys(Request):
-                end = run_program(program, comm, payload)
-            return Finished(pickle_end(end), ledger.accounts())
+                end = run_program(program, comm if order.is_watched else comm._real, payload)
+            return Finished(pickle_end(end), ledger.accounts(), isinstance(end, Failure))
         except Abandoned:
             return None
         finally:

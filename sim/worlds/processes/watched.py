@@ -159,7 +159,9 @@ def _passed_on(name: str) -> Callable[..., Any]:
     def call(self: WatchedComm, *args: Any, **kwargs: Any) -> Any:
         if name in _COLLECTIVES or name in _OBJECT_COLLECTIVES:
             self._meet(name)
-            return getattr(self._real, name)(*args, **kwargs)
+            result = getattr(self._real, name)(*args, **kwargs)
+            self._ledger.time_call()
+            return result
         self._ledger.complete = False
         result = getattr(self._live(), name)(*args, **kwargs)
         if isinstance(result, MPI.Comm):

@@ -39,6 +39,7 @@ class SimulatedComm(PointToPoint, ObjectCollectives, Imitation, of="Intracomm"):
     # MPICH's, over UCX.
     _largest_tag = 2**29 - 1
     _name = ""
+    _members: tuple[int, ...] = ()
 
     def __init__(self, comm: SimulatedComm | None = None) -> None:
         self._place: Seat | None = None
@@ -109,7 +110,11 @@ class SimulatedComm(PointToPoint, ObjectCollectives, Imitation, of="Intracomm"):
     def Improbe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> Any:
         return self._matched_probe(source, tag, status, Request.Test)
 
-    mprobe, improbe = Mprobe, Improbe
+    def mprobe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> Any:
+        return self.Mprobe(source, tag, status)
+
+    def improbe(self, source: int | None = None, tag: int | None = None, status: Any = None) -> Any:
+        return self.Improbe(source, tag, status)
 
     def Dup(self, info: Any = None) -> Any:
         twin, part = self._duplicate("Dup")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from shardcheck.gpu.devices.shapes import Hollow
@@ -17,7 +17,7 @@ from shardcheck.sim.worlds.simulated.costs import Costs
 from shardcheck.sim.worlds.simulated.faults import Faults
 from shardcheck.sim.worlds.simulated.meetings import Meeting
 from shardcheck.sim.worlds.simulated.schedule import Schedule
-from shardcheck.sim.worlds.simulated.scheduler import Patience, Scheduler
+from shardcheck.sim.worlds.simulated.scheduler import MANY_RANKS, Patience, Scheduler
 from shardcheck.sim.worlds.simulated.tracer import STEP, Tracer
 from shardcheck.sim.worlds.simulated.transfers import Receive, Send, require_true_label
 
@@ -41,6 +41,8 @@ class Conditions:
 
 class Network:
     def __init__(self, conditions: Conditions, schedule: Schedule, ranks: int, traced: bool):
+        if ranks > MANY_RANKS and schedule.order == "timed" and not conditions.cluster:
+            schedule = replace(schedule, order="any")
         self.scheduler = Scheduler(schedule, ranks, conditions.patience)
         self.faults, self.on_switch = conditions.faults, conditions.on_switch
         self.costs = Costs(conditions.cluster, ranks) if conditions.cluster else None

@@ -18,6 +18,8 @@ Task = Callable[[], Any]
 _FEWEST_FUTILE_POLLS = 100
 # Under priorities, the longest-waiting task goes first once in so many, so that none starves.
 _FAIR_EVERY = 2000
+# Among more ranks than this, those that have just run go first: they are still in the cache.
+MANY_RANKS, _OLDEST_SHARE = 256, 0.002
 
 
 class Patience(NamedTuple):
@@ -36,7 +38,7 @@ class Scheduler:
         self.random = random.Random(schedule.seed)
         self.main = getcurrent()
         self.is_halted = self.is_closed = False
-        self._order = schedule.order
+        self._order, self._is_crowded = schedule.order, ranks > MANY_RANKS
         self._due: deque[Task] = deque()
         self._ranked: list[tuple[float, int, Task]] = []
         self._priorities: defaultdict[Hashable, float] = defaultdict(self.random.random)
@@ -93,7 +95,12 @@ class Scheduler:
 
     def _take_due(self) -> Task:
         due, chance = self._due, self.random.random
-        if self._order == "any" or chance() < 0.1:
+        if self._is_crowded and self._order != "oldest":
+            if chance() < _OLDEST_SHARE:
+                return due.popleft()
+            i = -1 - int(chance() * min(len(due), 4))
+            due[i], due[-1] = due[-1], due[i]
+        elif self._order == "any" or chance() < 0.1:
             # Not any of thousands: the middle of a deque is slow to reach.
             i = int(chance() * min(len(due), 1024))
             due[i], due[-1] = due[-1], due[i]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Without a cluster, each call and each message takes one step of virtual time.
 STEP = 1e-6
-_MOST_SPANS, _MOST_CHOICES = 100_000, 10_000
+_MOST_SPANS, _MOST_CHOICES = 50_000, 10_000
 
 
 class Choice(NamedTuple):
@@ -67,7 +67,8 @@ class Tracer:
             call.detail = transfer.describe()
             if transfer.buffer is not None:
                 self._arrows.append(Arrow(send.endpoint.number, send.start, rank.number, call.end))
-            if transfer.source is None or transfer.tag is None:
+            # One sender's messages keep their order, so any tag alone leaves no choice.
+            if transfer.source is None:
                 sent = f"{send.origin.call} at {send.origin.line}"
                 answer = f"the message from rank {send.endpoint.number} (tag {send.tag}, {sent})"
                 self._chose(rank, 0, transfer.origin, f"matched {answer}")

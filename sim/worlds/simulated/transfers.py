@@ -40,9 +40,10 @@ class SimulatedTransfer(Transfer):
     loans: tuple[Loan, ...] = ()
     is_collected = is_cancelled = False
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, depth: int = 2) -> None:
+        """So many frames above this one are surely ours, and each that is looked at costs."""
         self.seat, self.endpoint = seat, seat.endpoint
-        self.origin = Origin.of_call(outermost_call(sys._getframe(2)))
+        self.origin = Origin.of_call(outermost_call(sys._getframe(depth)))
         self.endpoint.open_transfers[self] = None
 
     def release(self) -> None:
@@ -88,7 +89,7 @@ class Send(SimulatedTransfer):
     _changed: Loan | None = None
 
     def __init__(self, seat: Seat, buffer: Buffer, dest: int, tag: int, carried: bool) -> None:
-        super().__init__(seat)
+        super().__init__(seat, depth=5)
         self.size, self.element, self.dest, self.tag = buffer.memory.size, buffer.element, dest, tag
         self.data: bytes | None = None
         self.start = self.time = self.arrival = seat.endpoint.clock
@@ -135,7 +136,7 @@ class Receive(SimulatedTransfer):
     def __init__(
         self, seat: Seat, buffer: Buffer | None, source: int | None, tag: int | None, claims: bool
     ) -> None:
-        super().__init__(seat)
+        super().__init__(seat, depth=3)
         self.buffer, self.source, self.tag, self.claims = buffer, source, tag, claims
         self.start, network = seat.endpoint.clock, seat.endpoint.network
         if buffer is not None and network.carries(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -25,14 +25,14 @@ from shardcheck.sim.worlds.calls.library import in_place_of_mpi4pys, loaded_mpi
 from shardcheck.sim.worlds.calls.request import Request
 from shardcheck.sim.worlds.simulated.comm import SimulatedComm
 from shardcheck.sim.worlds.simulated.context import Seat
+from shardcheck.sim.worlds.simulated.faults import Faults, Wish
 from shardcheck.sim.worlds.simulated.groups import Group
 from shardcheck.sim.worlds.simulated.matched import Message
 from shardcheck.sim.worlds.simulated.mismatches import explain_absence, explain_mismatch
 from shardcheck.sim.worlds.simulated.network import Conditions, Network
 from shardcheck.sim.worlds.simulated.rank import SimulatedRank
 from shardcheck.sim.worlds.simulated.schedule import Schedule
-
-_MANY_RANKS = 256
+from shardcheck.sim.worlds.simulated.scheduler import MANY_RANKS
 
 
 class SimulatedWorld(World):
@@ -49,6 +49,23 @@ class SimulatedWorld(World):
             outcome = run.finish()
         # A subject that imported mpi4py midway changed the wildcards' values under the run.
         return outcome if loaded_mpi() is had_mpi else self.run(job)
+
+
+class FaultyWorld(SimulatedWorld):
+    """The job's seed decides what the wishes leave open."""
+
+    def __init__(self, wishes: Sequence[Wish]) -> None:
+        super().__init__()
+        self._wishes, self.injected = wishes, Faults()
+
+    def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT) -> Outcome:
+        calls = [1] * job.world_size
+        if any(wish.needs_calls for wish in self._wishes):
+            with in_place_of_mpi4pys(Request, Group, Message), Simulation(job, Conditions()) as run:
+                run.finish()
+                calls = [rank.calls for rank in run.ranks.values()]
+        self.injected = Faults.draw(self._wishes, job.schedule, calls)
+        return SimulatedWorld(Conditions(faults=self.injected)).run(job)
 
 
 class Simulation:
@@ -82,7 +99,7 @@ class Simulation:
     def finish(self) -> Outcome:
         with _rare_collections(len(self.ranks)):
             self.network.scheduler.run()
-        return self.outcome()
+            return self.outcome()
 
     def outcome(self) -> Outcome:
         network, ends = self.network, self._ends
@@ -142,8 +159,7 @@ class Simulation:
         for number in outcome.dead:
             tracer.mark(self.ranks[number], "fault", "died, as injected")
         for number, failure in outcome.failures.items():
-            line = failure.frames[0].rpartition(" in ")[0] if failure.frames else ""
-            tracer.mark(self.ranks[number], "fault", str(failure), line)
+            tracer.mark(self.ranks[number], "fault", str(failure), failure.line)
         return dataclasses.replace(outcome, timeline=tracer.timeline())
 
 
@@ -151,7 +167,7 @@ class Simulation:
 def _rare_collections(ranks: int) -> Iterator[None]:
     """Each full collection walks every rank's objects, which would make a run quadratic."""
     before = gc.get_threshold()
-    if ranks > _MANY_RANKS and before[0]:
+    if ranks > MANY_RANKS and before[0]:
         gc.set_threshold(max(before[0], 100 * ranks), *before[1:])
     try:
         yield

@@ -1,0 +1,41 @@
+"""Real ranks for a benchmark: as many as asked for, on the MPI library's own communicator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardcheck.sim.diagnosis import Fault, diagnose
+from shardcheck.sim.worlds.base import Job
+from shardcheck.sim.worlds.choose import open_world
+
+_last_size = 0
+
+
+class RanksFailed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+
+
+def on_real_ranks(
+    function: Callable[[Any], Any], ranks: int, device: str, timeout: float
+) -> list[Any]:
+    """The results of `function(comm)` by rank."""
+    global _last_size
+    world, everyone = open_world("mpi", ranks), range(ranks)
+    if ranks != _last_size:
+        # Spare ranks would take processor time, and make the others yield theirs.
+        world.refresh()
+        _last_size = ranks
+    program = partial(_call, function)
+    job = Job(program, [everyone], dict.fromkeys(everyone), device=device, is_watched=False)
+    outcome = world.run(job, timeout)
+    if fault := diagnose(outcome):
+        raise RanksFailed(fault)
+    return [outcome.results[rank] for rank in everyone]
+
+
+def _call(function: Callable[[Any], Any], comm: Any, payload: None) -> Any:
+    return function(comm)

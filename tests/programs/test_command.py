@@ -1,0 +1,99 @@
+"""`shardcheck simulate` as a user meets it."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import faulty_programs
+import pytest
+from commands import ROOT, SHARDCHECK, environment, records, shardcheck
+
+from shardcheck.cli import main
+
+HEAD = "import sys\nimport numpy as np\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+CLUSTER = ROOT / "scenarios" / "cluster.toml"
+
+
+def script(text):
+    Path("job.py").write_text(HEAD + text)
+    return "job.py"
+
+
+def test_output_passes_through_once_and_modules_and_input_are_each_rank_s_own():
+    Path("helper.py").write_text("from mpi4py import MPI\nseen = [MPI.COMM_WORLD.rank]\n")
+    text = "import helper\ncomm.Barrier()\nprint(helper.seen, sys.argv, repr(sys.stdin.read()))"
+    command = [*SHARDCHECK, "simulate", "-n", "2", script(text), "-n", "x y"]
+    done = subprocess.run(
+        command, input="typed", capture_output=True, text=True, env=environment(), timeout=120
+    )
+    assert sorted(done.stdout.splitlines()) == [
+        "[0] ['job.py', '-n', 'x y'] 'typed'",
+        "[1] ['job.py', '-n', 'x y'] ''",
+    ]
+    assert (done.returncode, "20 schedules" in done.stderr) == (0, True)
+    assert 'class="timeline"' in Path("out/report.html").read_text()
+
+
+def test_a_finding_replays_in_another_process_with_the_same_hash_and_has_a_trace():
+    assert shardcheck("simulate", "-n", 3, faulty_programs.__file__, "assumes_an_order").returncode
+    (found,) = records()
+    trace = json.loads(Path("out", found["trace"]).read_text())["traceEvents"]
+    assert {event["tid"] for event in trace if event["ph"] == "X"} == {1, 2, 3}
+    assert [sum(event["ph"] == end for event in trace) for end in "sf"] == [2, 2]
+    again = shardcheck(*shlex.split(found["replay"])[1:], PYTHONHASHSEED="5")
+    assert (again.returncode, records()[0]["trace_hash"]) == (1, found["trace_hash"])
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("MPI.Win.Allocate(8)", "MPI.Win.Allocate"),
+        ("try:\n    comm.Spawn('x')\nexcept BaseException:\n    pass", "comm.Spawn"),
+        ("MPI.DOUBLE.Create_vector(1, 1, 2)", "Create_vector"),
+        ("import mpi4py.futures", "mpi4py.futures"),
+    ],
+)
+def test_a_call_that_it_lacks_is_named(text, named, capfd):
+    assert main(["simulate", "-n", "2", script(text)]) == 2
+    assert re.search(rf"{named}, at job\.py:[56]", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-n 0 job.py", "-n"),
+        ("-n 2 --schedules 0 job.py", "--schedules"),
+        ("-n 2 gone.py", "cannot read the script gone.py"),
+        ("-n 2 broken.py", "broken.py:1 is not valid Python"),
+        ("-n 2 --fault die=2 job.py", "rank 2 is out of range"),
+        ("-n 2 --fault flood job.py", "'flood' is none of"),
+        ("-n 2 --cluster gone.toml job.py", "cannot read the cluster file"),
+    ],
+)
+def test_bad_input_is_named(flags, cause, capfd):
+    script("")
+    Path("broken.py").write_text("def (")
+    assert main(["simulate", *flags.split()]) == 2
+    assert cause in capfd.readouterr().err
+
+
+def test_a_death_is_blamed_on_its_rank_and_call(capfd):
+    job = script("comm.Barrier()\ncomm.allreduce(1)")
+    assert main(["simulate", "-n", "4", "--fault", "die=2@2", job]) == 1
+    assert "rank 2 died in allreduce at job.py:6" in capfd.readouterr().out
+
+
+def test_a_cluster_gives_a_modelled_time_and_the_bytes_on_each_link(capfd):
+    job = script(
+        "x = np.zeros(10**6, 'b')\n"
+        "if comm.rank == 0: comm.Send(x + 1, 8)\n"
+        "if comm.rank == 8: comm.Recv(x, 0); print(x.any())"
+    )
+    flags = ["-n", "9", "--schedules", "2", "--cluster", str(CLUSTER), "--shapes-only"]
+    assert main(["simulate", *flags, job]) == 0
+    (record,), printed = records(), capfd.readouterr()
+    assert record["modelled_seconds"] == pytest.approx(5e-6 + 1e6 / 50e9)
+    assert (record["link_bytes"], printed.out) == ({"node 0 to node 1": 10**6}, "False\n")
+    assert "modelled time" in printed.err

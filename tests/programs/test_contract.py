@@ -1,0 +1,37 @@
+"""The simulator and a real MPI library give the same results on generated legal programs."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import legal_programs
+import pytest
+from commands import mpirun, shardcheck
+
+import shardcheck as sc
+
+
+def many(seeds, comm):
+    return [legal_programs.run(comm, seed) for seed in seeds]
+
+
+@pytest.mark.real_mpi
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])
+def test_functions(ranks):
+    program = partial(many, range(100 * ranks, 100 * ranks + 8))
+    real = sc.run_ranks(program, ranks, world="mpi", timeout=30)
+    assert len(real[0][0]) == 8
+    for schedule in range(0, 18, 4):
+        assert sc.run_ranks(program, ranks, schedule=schedule) == real
+
+
+@pytest.mark.real_mpi
+@pytest.mark.long_command(*mpirun(5), sys.executable, legal_programs.__file__, 0, 20, ".")
+def test_a_script(done):
+    assert done.returncode == 0, done.stderr
+    Path("sim").mkdir()
+    ran = shardcheck("simulate", "-n", 5, "--schedules", 4, legal_programs.__file__, 0, 20, "sim")
+    assert ran.returncode == 0, ran.stdout
+    for rank in range(5):
+        real = Path(f"{rank}.txt").read_text().splitlines()
+        assert (len(real), Path(f"sim/{rank}.txt").read_text().splitlines()) == (160, real)
