@@ -164,23 +164,34 @@ class Call:
     ) -> Steps[None]:
         """Sends and receives C-contiguous arrays. Both ends know the sizes, and skip empty ones."""
         device, tag = device or self.device, self.tag if tag is None else tag
-        requests, uploads = [], []
+        requests, uploads, receives = [], [], list(receives)
+        direct = device.direct(self.comm)
         for source, array in receives:
             if array.size:
-                buffer, upload = device.incoming(array)
+                buffer, upload = (direct(array), None) if direct else device.incoming(array)
                 peer = self._members[source]
                 requests += [self.comm.Irecv(part, peer, tag) for part in _parts(buffer)]
-                uploads.append(upload)
-        staged: dict[int, tuple[Array, HostArray]] = {}
+                uploads += [upload] if upload else []
+        yield requests + self.offer(sends, device, tag) if sends else requests
+        for upload in uploads:
+            upload()
+
+    def offer(
+        self, sends: Messages, device: Device | None = None, tag: int | None = None
+    ) -> list[Any]:
+        """Starts sends, whose requests a later step must yield."""
+        device, tag = device or self.device, self.tag if tag is None else tag
+        # Made first: a copy among them must be on its stream before that is drained.
+        sends, requests = list(sends), []
+        stage = device.direct(self.comm) or device.outgoing
+        staged: dict[int, HostArray] = {}
         for dest, array in sends:
             if array.size:
                 if id(array) not in staged:
-                    staged[id(array)] = array, device.outgoing(array)
+                    staged[id(array)] = stage(array)
                 peer = self._members[dest]
-                requests += [self.comm.Isend(p, peer, tag) for p in _parts(staged[id(array)][1])]
-        yield requests
-        for upload in uploads:
-            upload()
+                requests += [self.comm.Isend(part, peer, tag) for part in _parts(staged[id(array)])]
+        return requests
 
 
 def shape_words(shape: Sequence[int]) -> HostArray:

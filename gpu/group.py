@@ -65,9 +65,9 @@ class Group:
                 f"the mesh holds rank {mesh.world_size - 1}, but comm has {comm.Get_size()} ranks"
             )
         inside = comm.Get_rank() in mesh.ranks
-        color, key = _color_and_key(mesh, along, comm.Get_rank()) if inside else (mesh.size, 0)
+        color, key = color_and_key(mesh, along, comm.Get_rank()) if inside else (mesh.size, 0)
         if deadline is not None:
-            places = sorted((_color_and_key(mesh, along, rank), rank) for rank in mesh.ranks)
+            places = sorted((color_and_key(mesh, along, rank), rank) for rank in mesh.ranks)
             members = [rank for (other, _), rank in places if other == color]
             group = cls.__new__(cls)
             group._open(comm, members or [comm.Get_rank()], deadline)
@@ -103,7 +103,7 @@ def _cycle(tags: range) -> Any:
     return (tags[i % len(tags)] for i in itertools.count())
 
 
-def _color_and_key(mesh: Mesh, along: tuple[int, ...], rank: int) -> tuple[int, int]:
+def color_and_key(mesh: Mesh, along: tuple[int, ...], rank: int) -> tuple[int, int]:
     position, coordinates = mesh.ranks.index(rank), [0] * mesh.ndim
     for axis in reversed(range(mesh.ndim)):
         position, coordinates[axis] = divmod(position, mesh.shape[axis])

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import matplotlib
@@ -11,11 +11,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+
+from shardcheck.reports.timeline import duration
 
 _COLOURS = ["#2563a8", "#e08a1e", "#3f9b78", "#8d62b8", "#6b7280", "#b8567d"]
 _MARKERS = "oDs^v<"
 _LIMIT_COLOUR = "#c0322b"
+_MOST_SERIES = 12
 
 
 def styled() -> AbstractContextManager[None]:
@@ -102,6 +105,41 @@ def step_chart(label: str, values: pd.Series) -> str:
     if label == "error/bound":
         axes.axhline(1, color=_LIMIT_COLOUR, linewidth=1)
         axes.set_ylim(bottom=0)
+    return _svg(axes)
+
+
+def sweep_chart(
+    table: pd.DataFrame,
+    order: Sequence[str],
+    title: str,
+    x_label: str,
+    y_label: str,
+    show: Callable[[int], str],
+) -> str:
+    """A line for each column. Its place in `order` gives its colour."""
+    axes, handles = _axes(), []
+    for name in sorted(table.columns, key=order.index)[:_MOST_SERIES]:
+        line, i = table[name].dropna(), order.index(name)
+        style = {"color": _COLOURS[i % 6], "marker": _MARKERS[(i + i // 6) % 6], "markersize": 4}
+        handles += axes.plot(line.index, line, label=_label(name), **style)  # type: ignore[arg-type]
+    axes.set_xscale("log", base=2)
+    ticks = table.index[:: -(-len(table) // 6)]
+    axes.set_xticks(ticks, [show(int(tick)) for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    if y_label == "time":
+        axes.set_yscale("log")
+        is_narrow = table.max().max() < 30 * table.min().min()
+        axes.set_ylim(table.min().min() / 2, table.max().max() * 2)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+        axes.yaxis.set_major_formatter(lambda seconds, _: duration(seconds))
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        axes.set_ylim(bottom=0)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.set_title(_label(title), loc="left", fontsize=9, fontweight="bold")
+    axes.grid(color="#e5e7eb")
+    labels = [str(handle.get_label()) for handle in handles]
+    axes.figure.legend(handles, labels, loc="outside lower center", ncols=3)
     return _svg(axes)
 
 

@@ -1,5 +1,7 @@
 """Puts the tables, charts and findings on one page."""
 
+import base64
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -9,14 +11,20 @@ from urllib.parse import quote
 
 import jinja2
 
-from shardcheck.reports import charts, tables, timeline
+from shardcheck.reports import charts, performance, tables, timeline
+from shardcheck.reports.regression import Comparison
 from shardcheck.schema.record import FINDINGS, STATUSES, Evidence, Record
 from shardcheck.schema.results import write_whole
 
-_MOST_DRAWN_RANKS = 256
+_TEMPLATES = Path(__file__).parent / "templates"
+_MOST_DRAWN_RANKS, _SHOWN_ROWS, _MOST_RUNS = 256, 1000, 20
 
 
-def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path) -> Path:
+def write_report(
+    sources: Sequence[tuple[Path, Sequence[Record]]],
+    folder: Path,
+    comparison: Comparison | None = None,
+) -> Path:
     """`sources` pairs each results folder with its records. Returns the report's path."""
     located = [(home, r) for home, records in sources for r in records if r.kind == "check"]
     records = [record for _, record in located]
@@ -24,7 +32,7 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
     frame, counts = tables.record_frame(records), tables.drawn(records)
     drawn = {group: tables.drawn_by_op(counts, group) for group in counts["group"].unique()}
     ratios, histogram = tables.worst_ratios(frame), tables.ratio_histogram(records)
-    meshes = tables.meshes_by_size(counts)
+    meshes, timings = tables.meshes_by_size(counts), performance.point_frame(points)
     with charts.styled():
         pictures = {
             "worst": None if ratios.empty else charts.worst_ratio_chart(ratios),
@@ -34,11 +42,11 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         }
         runs = [
             (record, {k: charts.step_chart(k, v) for k, v in tables.by_step(record).items()})
-            for record in records
-            if record.series
+            for record in [record for record in records if record.series][:_MOST_RUNS]
         ]
+        sweeps = performance.chart_groups(timings)
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -57,6 +65,7 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         if record.is_finding
     ]
     tally = Counter(record.status for record in (*records, *points))
+    script = (_TEMPLATES / "report.js").read_text(encoding="utf-8")
     page = environment.get_template("report.html").render(
         tally={status: int(tally[status]) for status in STATUSES if status in tally},
         cases=int(frame["cases"].sum()),
@@ -66,9 +75,17 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
         findings=findings,
         groups=_alike(findings),
         set_aside=tables.set_aside(records),
-        versions=sorted({record.version for record in records if record.version}),
+        versions=sorted({record.version for record in (*records, *points) if record.version}),
         unsupported=_reasons([*records, *points]),
-        benchmarks=tables.benchmarks(points),
+        benchmarks=timings,
+        sweeps=sweeps,
+        most_charts=performance.MOST_CHARTS,
+        machines=performance.machines(points),
+        comparison=comparison,
+        shown_rows=_SHOWN_ROWS,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        figure=_figure,
         wrong_points=sum(point.is_finding for point in points),
         simulations=[
             (record, _link(home, record.trace, folder))
@@ -84,6 +101,11 @@ def write_report(sources: Sequence[tuple[Path, Sequence[Record]]], folder: Path)
     path = folder / "report.html"
     write_whole(path, page)
     return path
+
+
+def _figure(value: float) -> str:
+    """Three digits or more, and nothing for what is not known."""
+    return "" if not value else f"{value:.0f}" if value >= 1000 else f"{value:.3g}"
 
 
 def _alike(findings: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:

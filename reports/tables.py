@@ -1,6 +1,7 @@
 """The report's tables, from the records through pandas."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,12 +72,12 @@ def ratio_histogram(records: Sequence[Record]) -> list[int]:
 def drawn(records: Sequence[Record]) -> pd.DataFrame:
     """Where ops are too many for a column each, they are counted by subject."""
     by_op = len({record.op for record in records}) <= _MOST_OPS
-    rows = [
-        (group, label, record.op if by_op else record.subject, count)
-        for record in records
-        for group, counts in record.drawn.items()
-        for label, count in counts.items()
-    ]
+    totals: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+    for record in records:
+        for group, counts in record.drawn.items():
+            for label, count in counts.items():
+                totals[group, label, record.op if by_op else record.subject] += count
+    rows = [(*key, count) for key, count in totals.items()]
     return pd.DataFrame(rows, columns=["group", "label", "op", "cases"])
 
 
@@ -117,22 +118,3 @@ def by_step(record: Record) -> dict[str, pd.Series]:
         label: pd.Series(values, range(1, len(values) + 1), float)
         for label, values in record.series.items()
     }
-
-
-def benchmarks(points: Sequence[Record]) -> dict[Any, list[dict[Any, Any]]]:
-    """By op, device and hardware. `relative` is a time over the builtin one at that workload."""
-    place, timed = ["op", "device", "hardware"], [point for point in points if point.workload]
-    fields = [*place, "workload", "subject", "seconds"]
-    frame = pd.DataFrame(
-        [[getattr(r, name) or "" for name in fields[:-1]] + [r.seconds] for r in timed],
-        columns=fields,
-    )
-    frame["record"] = pd.Series(timed, dtype=object)
-    own = (
-        frame["seconds"]
-        .astype(float)
-        .where((frame["subject"] == "builtin") & (frame["seconds"] > 0))
-    )
-    by_point = own.groupby([frame[name] for name in (*place, "workload")])
-    frame["relative"] = (frame["seconds"].astype(float) / by_point.transform("first")).fillna(0)
-    return {key: rows.to_dict("records") for key, rows in frame.groupby(place, sort=False)}

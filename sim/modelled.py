@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardcheck.gpu.call import Call, Steps
-from shardcheck.gpu.collectives.algorithms import all_reduce_in_place
+from shardcheck.gpu.collectives.algorithms import all_reduce_into
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.devices.shapes import hollow
 from shardcheck.gpu.group import Group
@@ -25,7 +25,7 @@ from shardcheck.sim.worlds.simulated.world import Simulation
 def bare_sum(call: Call, flat: Array, algorithm: str, ranks_per_node: int) -> Steps[None]:
     """The algorithm alone. `all_reduce` first spends ceil(log2 ranks) latencies on its checks."""
     call.adopt(flat)
-    yield from all_reduce_in_place(call, flat, "sum", algorithm, ranks_per_node)
+    yield from all_reduce_into(call, flat, flat, "sum", algorithm, ranks_per_node)
 
 
 @Collective

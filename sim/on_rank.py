@@ -126,12 +126,12 @@ def run_rank(
         if observer:
             return RankReport(observer(witness, task.args or {}, call))
         returned = call()
-    output = _to_host(device, returned if out is None else out)
+    output = to_host(device, returned if out is None else out)
     damages = [array.damage(may_change=task.may_overwrite or array.view is out) for array in placed]
     if (
         out is not None
         and returned is not None
-        and not identical(_to_host(device, returned), output)
+        and not identical(to_host(device, returned), output)
     ):
         damages.append(("out", "it returned something other than what it left in out"))
     return RankReport(output, next(filter(None, damages), None))
@@ -142,17 +142,17 @@ def identical(a: Any, b: Any) -> bool:
     return arrays and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
-def _to_host(device: Device, value: Any, depth: int = 0) -> Any:
+def to_host(device: Device, value: Any, depth: int = 0) -> Any:
     if value is None:
         return None
     if isinstance(value, list | tuple) and depth == 0:
-        return [_to_host(device, item, 1) for item in value]
+        return [to_host(device, item, 1) for item in value]
     if isinstance(value, SparseTensor):
-        parts = [_to_host(device, part, 1) for part in (value.indices, value.values)]
+        parts = [to_host(device, part, 1) for part in (value.indices, value.values)]
         foreign = [part for part in parts if isinstance(part, Foreign)]
         return foreign[0] if foreign else SparseTensor(value.shape, *parts)
     if isinstance(getattr(value, "layout", None), Layout) and hasattr(value, "local") and depth < 2:
-        return Block(_to_host(device, value.local, 2), value.layout)
+        return Block(to_host(device, value.local, 2), value.layout)
     if isinstance(value, Block) and not isinstance(value.layout, Layout):
         return Foreign(f"a Block with a {type(value.layout).__name__} in place of its Layout")
     if isinstance(value, np.generic) and device.name == "host":

@@ -106,6 +106,11 @@ class Checker(ABC):
         verdict = self._verdict_on(case, outcome, expected)
         return replace(verdict, timeline=outcome.timeline) if outcome.timeline else verdict
 
+    def plan(self, case: Case) -> tuple[Job, Callable[[Outcome], Verdict]]:
+        """For a caller that runs the ranks itself: their tasks, and what judges an outcome."""
+        expected = self._expect(case)
+        return self._job(case, expected), lambda outcome: self._verdict_on(case, outcome, expected)
+
     def _verdict_on(self, case: Case, outcome: Outcome, expected: Any) -> Verdict:
         if case.refusal is not None:
             return Verdict(case, _judge_refusal(case, outcome), outputs=outputs_of(outcome))

@@ -5,23 +5,100 @@ from shardcheck.gpu.call import Call, Steps
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.splits import slices, split_counts
 
+ALGORITHMS = ("auto", "ring", "recursive_doubling", "hierarchical", "halving", "direct")
+# Below the first, the number of messages decides, and from the second, the passes over memory.
+_LONG_BYTES, _HUGE_BYTES = 2**16, 2**23
+# A rank of the direct algorithm talks to all others at once.
+_MOST_DIRECT_RANKS = 16
+PIECE_BYTES = 2**22
 
-def all_reduce_in_place(
-    call: Call, flat: Array, reduce: str, algorithm: str, ranks_per_node: int
+
+def choose_algorithm(ranks: int, size: int) -> str:
+    if size < _LONG_BYTES:
+        return "recursive_doubling"
+    if ranks & (ranks - 1) == 0 and size < _HUGE_BYTES:
+        return "halving"
+    return "direct" if ranks <= _MOST_DIRECT_RANKS else "ring"
+
+
+def all_reduce_into(
+    call: Call, source: Array, flat: Array, reduce: str, algorithm: str, ranks_per_node: int
 ) -> Steps[None]:
+    """`source` is `flat` itself, or else apart from it and only read."""
+    if algorithm == "direct" and call.size > 1:
+        yield from _direct(call, source, flat, reduce)
+        return
+    if source is not flat:
+        flat[...] = source
     if algorithm == "ring":
         chunks = slices(flat, split_counts("balanced", flat.size, call.size), 0)
-        yield from ring_reduce(call, chunks, reduce)
+        yield from _ring_reduce(call, chunks, reduce)
         conclude(call.device, reduce, chunks[call.rank], call.size)
         yield from _ring_gather(call, chunks)
     elif algorithm == "hierarchical":
         yield from _hierarchical(call, flat, reduce, min(ranks_per_node, call.size))
+    elif algorithm == "halving":
+        yield from _halving(call, flat, reduce)
     else:
         yield from _recursive_doubling(call, flat, reduce)
         conclude(call.device, reduce, flat, call.size)
 
 
-def ring_reduce(call: Call, chunks: list[Array], reduce: str) -> Steps[None]:
+def reduce_own_part(call: Call, parts: list[Array], total: Array, reduce: str) -> Steps[None]:
+    """Rank r gets the reduction of every rank's flat `parts[r]` in `total`, which may be its own.
+
+    All pieces are offered at once. Each is taken into one small buffer, and added while it is hot.
+    """
+    step, mine, peers = max(1, PIECE_BYTES // total.itemsize), parts[call.rank], call.peers
+    offered = call.offer(
+        (peer, parts[peer][start : start + step])
+        for peer in peers
+        for start in range(0, parts[peer].size, step)
+    )
+    scratch = call.device.xp.empty(min(step, mine.size), dtype=mine.dtype)
+    for start in range(0, mine.size, step):
+        so_far, piece = mine[start : start + step], total[start : start + step]
+        theirs = scratch[: piece.size]
+        for peer in peers:
+            yield from call.exchange(receives=[(peer, theirs)])
+            call.combine(reduce, so_far, theirs, piece)
+            so_far = piece
+        if not peers:
+            piece[...] = so_far
+    conclude(call.device, reduce, total, call.size)
+    yield offered
+
+
+def _direct(call: Call, source: Array, flat: Array, reduce: str) -> Steps[None]:
+    counts = split_counts("balanced", flat.size, call.size)
+    chunks = slices(flat, counts, 0)
+    mine = chunks[call.rank]
+    yield from reduce_own_part(call, slices(source, counts, 0), mine, reduce)
+    yield from call.exchange([(p, mine) for p in call.peers], [(p, chunks[p]) for p in call.peers])
+
+
+def _halving(call: Call, flat: Array, reduce: str) -> Steps[None]:
+    """Partners split what they hold and each adds up one half; then they swap the halves back."""
+    rank, paired = call.rank, 1 << (call.size.bit_length() - 1)
+
+    def halve_and_double() -> Steps[None]:
+        scratch = call.device.xp.empty(-(-flat.size // 2), dtype=flat.dtype)
+        kept, steps = flat, []
+        for bit in range(paired.bit_length() - 1):
+            partner, low, high = rank ^ (1 << bit), kept[: kept.size // 2], kept[kept.size // 2 :]
+            kept, given = (low, high) if rank < partner else (high, low)
+            theirs = scratch[: kept.size]
+            yield from call.exchange([(partner, given)], [(partner, theirs)])
+            call.combine(reduce, kept, theirs, kept)
+            steps.append(([(partner, kept)], [(partner, given)]))
+        conclude(call.device, reduce, kept, call.size)
+        for sends, receives in reversed(steps):
+            yield from call.exchange(sends, receives)
+
+    return _with_guests(call, flat, reduce, paired, halve_and_double())
+
+
+def _ring_reduce(call: Call, chunks: list[Array], reduce: str) -> Steps[None]:
     """Leaves the reduction of chunk r on rank r."""
     rank, size = call.rank, call.size
     scratch = call.device.xp.empty(max(chunk.size for chunk in chunks), dtype=chunks[0].dtype)
@@ -64,7 +141,7 @@ def _hierarchical(call: Call, flat: Array, reduce: str, per_node: int) -> Steps[
     def phases() -> Steps[None]:
         node = call.among(range(call.rank - place, call.rank - place + per_node))
         chunks = slices(flat, split_counts("balanced", flat.size, per_node), 0)
-        yield from ring_reduce(node, chunks, reduce)
+        yield from _ring_reduce(node, chunks, reduce)
         across = call.among(range(place, hosts, per_node))
         yield from _recursive_doubling(across, chunks[place], reduce)
         conclude(call.device, reduce, chunks[place], call.size)

@@ -1,5 +1,7 @@
 """Working memory for a collective, and handing its result to the caller."""
 
+from collections.abc import Sequence
+
 from shardcheck.gpu.call import Call
 from shardcheck.gpu.devices import Array
 
@@ -23,6 +25,14 @@ def working_copy(call: Call, x: Array, out: Array | None) -> Array:
         if call.device.xp.may_share_memory(out, x):
             return fresh_copy(call, x)
         out[...] = x
+    return out
+
+
+def room_for(call: Call, shape: Sequence[int], x: Array, out: Array | None) -> Array:
+    """A C-contiguous array for a result that is written while x is read: `out`, where it can be."""
+    xp = call.device.xp
+    if out is None or not out.flags.c_contiguous or xp.may_share_memory(out, x):
+        return xp.empty(tuple(shape), dtype=x.dtype)
     return out
 
 

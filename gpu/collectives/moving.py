@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardcheck.gpu.call import Call, Steps
-from shardcheck.gpu.collectives.buffers import deliver, fresh_copy, packed, working_copy
+from shardcheck.gpu.call import Call, Messages, Steps
+from shardcheck.gpu.collectives.buffers import deliver, packed, room_for, working_copy
 from shardcheck.gpu.collectives.trees import binomial_tree
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.splits import even_counts, slices, split_counts, with_length
@@ -28,9 +28,11 @@ def broadcast(call: Call, x: Array, root: int = 0, *, out: Array = None) -> Step
         call.same(shape=x.shape, dtype=x.dtype, root=_root(call, root))
         call.check_out(out, x.shape, x.dtype)
     yield from call.agree()
-    result = working_copy(call, x, out)
     parent, children = binomial_tree(call.rank, call.size, root)
-    if parent is not None:
+    if parent is None:
+        result = working_copy(call, x, out)
+    else:
+        result = call.device.xp.empty(x.shape, dtype=x.dtype) if out is None else packed(call, out)
         yield from call.exchange(receives=[(parent, result)])
     yield from call.exchange(sends=[(child, result) for child in reversed(children)])
     return deliver(result, out)
@@ -134,7 +136,7 @@ def _gather(call: Call, x: Array, root: object, axis: int, out: Array, even: boo
     if call.rank not in receivers:
         yield from call.exchange(sends)
         return None
-    return deliver((yield from _collect(call, sends, mine, lengths, axis)), out)
+    return (yield from _collect(call, sends, mine, lengths, axis, x, out))
 
 
 def _scatter(
@@ -151,11 +153,13 @@ def _scatter(
     yield from call.agree()
     shape = yield from call.scatter_shapes([part.shape for part in parts], root)
     yield from _agree_on_out(call, out, shape, x)
+    result = room_for(call, shape, x, out)
     if call.rank == root:
-        yield from call.exchange(sends=[(peer, packed(call, parts[peer])) for peer in call.peers])
-        return deliver(fresh_copy(call, parts[root]), out)
-    result = call.device.xp.empty(shape, dtype=x.dtype)
-    yield from call.exchange(receives=[(root, result)])
+        offered = call.offer((peer, packed(call, parts[peer])) for peer in call.peers)
+        result[...] = parts[root]
+        yield offered
+    else:
+        yield from call.exchange(receives=[(root, result)])
     return deliver(result, out)
 
 
@@ -164,22 +168,22 @@ def _swap_parts(
 ) -> Steps[Array]:
     parts = slices(x, sent, axis)
     sends = [(peer, packed(call, parts[peer])) for peer in call.peers]
-    return deliver((yield from _collect(call, sends, parts[call.rank], received, axis)), out)
+    return (yield from _collect(call, sends, parts[call.rank], received, axis, x, out))
 
 
 def _collect(
-    call: Call, sends: list[tuple[int, Array]], mine: Array, lengths: list[int], axis: int
+    call: Call, sends: Messages, mine: Array, lengths: list[int], axis: int, x: Array, out: Array
 ) -> Steps[Array]:
-    """Sends `sends`, and joins this rank's part and one from each peer in a new array."""
+    """Sends `sends`, and joins this rank's part and one from each peer. All come from x."""
     xp = call.device.xp
-    result = xp.empty(with_length(mine.shape, axis, sum(lengths)), dtype=mine.dtype)
+    result = room_for(call, with_length(mine.shape, axis, sum(lengths)), x, out)
     slots = slices(result, lengths, axis)
     parts = [s if s.flags.c_contiguous else xp.empty(s.shape, dtype=s.dtype) for s in slots]
     parts[call.rank] = mine
     yield from call.exchange(sends, [(peer, parts[peer]) for peer in call.peers])
     for part, slot in zip(parts, slots, strict=True):
         deliver(part, slot)
-    return result
+    return deliver(result, out)
 
 
 def _root(call: Call, root: object) -> int:

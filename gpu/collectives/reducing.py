@@ -4,8 +4,13 @@ from collections.abc import Sequence
 
 from shardcheck.gpu.arithmetic import conclude
 from shardcheck.gpu.call import Call, Steps
-from shardcheck.gpu.collectives.algorithms import all_reduce_in_place, ring_reduce
-from shardcheck.gpu.collectives.buffers import deliver, fresh_copy, working_copy
+from shardcheck.gpu.collectives.algorithms import (
+    ALGORITHMS,
+    all_reduce_into,
+    choose_algorithm,
+    reduce_own_part,
+)
+from shardcheck.gpu.collectives.buffers import deliver, packed, room_for, working_copy
 from shardcheck.gpu.collectives.trees import binomial_tree
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.splits import even_counts, slices, split_counts, with_length
@@ -13,10 +18,6 @@ from shardcheck.gpu.work import Collective
 from shardcheck.schema.dtypes import require_reduction
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.validate import axis_index, integer
-
-ALGORITHMS = ("auto", "ring", "recursive_doubling", "hierarchical")
-# A ring sends the fewest bytes, recursive doubling the fewest messages.
-RING_FROM_BYTES = 2**16
 
 
 @Collective
@@ -37,11 +38,12 @@ def all_reduce(
             raise InputError(f"unknown algorithm {algorithm!r}; choose from {ALGORITHMS}")
         call.same(algorithm=algorithm, ranks_per_node=integer(ranks_per_node, "ranks_per_node", 1))
     yield from call.agree()
-    result = working_copy(call, x, out)
+    is_read_as_it_lies = x.flags.c_contiguous and out is not x
+    result = room_for(call, x.shape, x, out) if is_read_as_it_lies else working_copy(call, x, out)
     flat = result.reshape(-1)
-    if algorithm == "auto":
-        algorithm = "ring" if flat.nbytes >= RING_FROM_BYTES else "recursive_doubling"
-    yield from all_reduce_in_place(call, flat, reduce, algorithm, int(ranks_per_node))
+    source = x.reshape(-1) if is_read_as_it_lies else flat
+    algorithm = choose_algorithm(call.size, flat.nbytes) if algorithm == "auto" else algorithm
+    yield from all_reduce_into(call, source, flat, reduce, algorithm, int(ranks_per_node))
     return deliver(result, out)
 
 
@@ -126,10 +128,10 @@ def _reduce_scatter(
         call.same(axis=axis, counts=lengths)
         call.check_out(out, with_length(x.shape, axis, lengths[call.rank]), x.dtype)
     yield from call.agree()
-    parts = [fresh_copy(call, part) for part in slices(x, lengths, axis)]
-    yield from ring_reduce(call, [part.reshape(-1) for part in parts], reduce)
-    conclude(call.device, reduce, parts[call.rank].reshape(-1), call.size)
-    return deliver(parts[call.rank], out)
+    parts = [packed(call, part) for part in slices(x, lengths, axis)]
+    result = room_for(call, parts[call.rank].shape, x, out)
+    yield from reduce_own_part(call, [p.reshape(-1) for p in parts], result.reshape(-1), reduce)
+    return deliver(result, out)
 
 
 def _check_operand(call: Call, x: Array, reduce: str) -> None:

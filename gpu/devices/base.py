@@ -66,6 +66,10 @@ class Device(ABC):
     def incoming(self, array: Array) -> tuple[HostArray, Callable[[], None]]:
         """Where MPI may write a C-contiguous array's bytes, and what to call once it has."""
 
+    def direct(self, comm: Any) -> Callable[[Array], Any] | None:
+        """Where `comm` can reach this device's memory unstaged, what makes an array its buffer."""
+        return None
+
     @abstractmethod
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
         """Runs a kernel. Arguments are C-contiguous arrays, `Out`s of those, and NumPy scalars."""

@@ -1,4 +1,4 @@
-"""The `cuda` device: CuPy arrays, NVRTC kernels, and messages staged in pinned memory."""
+"""The `cuda` device: CuPy arrays, NVRTC kernels, and messages staged where MPI needs it."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardcheck.gpu.cuda_aware import takes_gpu_buffers
 from shardcheck.gpu.devices.base import Array, Device, as_bytes
 from shardcheck.gpu.devices.self_test import require_modelled_instructions
 from shardcheck.gpu.devices.sources import (
@@ -89,6 +90,13 @@ class CudaDevice(Device):
             self.xp.cuda.get_current_stream().synchronize()
 
         return staging, upload
+
+    def direct(self, comm: Any) -> Callable[[Array], Any] | None:
+        if not takes_gpu_buffers(comm):
+            return None
+        # MPI knows nothing of streams: no kernel may still write or read these buffers.
+        self.xp.cuda.get_current_stream().synchronize()
+        return as_bytes
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
         arguments = tuple(arg.array if isinstance(arg, Out) else arg for arg in args)

@@ -18,7 +18,7 @@ Subject = Annotated[
     str,
     Option(
         metavar="NAME",
-        help="The code to check: builtin, mpi4py, torch-gloo, torch-dtensor, module:attr or "
+        help="The code to check: builtin, mpi4py, nccl, torch-gloo, torch-dtensor, module:attr or "
         "file.py:attr.",
     ),
 ]
@@ -132,30 +132,49 @@ def simulate(
 @app.command()
 def bench(
     ops: Annotated[list[str] | None, Argument(metavar="[OP_GLOB]...", help="Default: all.")] = None,
+    subject: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="As for run. Repeat it to compare.  [default: builtin]"),
+    ] = None,
+    ranks: Annotated[
+        list[str] | None, Option(metavar="2,8", help="Exact numbers of ranks.  [default: 8]")
+    ] = None,
+    sizes: Annotated[
+        str | None,
+        Option(metavar="1K:64M", help="Bytes: a list, or a range in steps of 4 times."),
+    ] = None,
+    dtype: Annotated[list[str] | None, Option(metavar="A,B", help="[default: float32]")] = None,
+    algorithm: Annotated[
+        list[str] | None,
+        Option(metavar="A,B|all", help="Of those that a subject declares.  [default: its own]"),
+    ] = None,
     device: Device = "auto",
-    out: Out = Path("out"),
+    time: Annotated[float, Option(metavar="SECONDS", help="For a subject at a point.")] = 0.5,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="When a point hangs.")] = 300,
+    out: Annotated[Path, Option(metavar="DIR", help="Gets the report and records.")] = Path("out"),
 ) -> int:
-    """Time an op beside its baselines, and verify the results."""
-    from shardcheck.cli.bench import run_benchmarks
+    """Time subjects side by side on real ranks, and verify every result."""
+    from shardcheck.cli.bench import Flags, run_benchmarks
 
-    return run_benchmarks(ops or [], device, out)
+    lists = subject or [], ranks or [], sizes, dtype or [], algorithm or []
+    return run_benchmarks(ops or [], Flags(*lists, device, time, timeout, out))
 
 
 @app.command()
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...")],
+    baseline: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Earlier results. Only a regression from them exits 1."),
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Gets report.html.  [default: the one DIR, or out]")
     ] = None,
 ) -> int:
-    """Build one HTML report from results folders."""
-    from shardcheck.cli.summary import conclude, warn
-    from shardcheck.reports import write_report
-    from shardcheck.schema.results import read_records
+    """Build one HTML report from results folders, and compare them with a baseline."""
+    from shardcheck.cli.report import build_report
 
-    sources = [(folder, read_records(folder, warn)) for folder in dict.fromkeys(folders)]
-    path = write_report(sources, out or (folders[0] if len(sources) == 1 else Path("out")))
-    return conclude([record for _, records in sources for record in records], path)
+    return build_report(folders, baseline, out)
 
 
 @app.command("list")

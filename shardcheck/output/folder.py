@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from shardcheck.output.trace import trace_text
 from shardcheck.schema.case import Case
@@ -57,6 +58,14 @@ class ResultsFolder:
             append_record(self.path, record)
             self.records.append(record)
         return record
+
+    def adopt(self, subfolder: str, records: Sequence[Record]) -> None:
+        """Takes in the records of a results folder inside this one."""
+        for record in records:
+            paths = {name: getattr(record, name) for name in ("case", "repro", "trace")}
+            moved: Any = {name: f"{subfolder}/{path}" for name, path in paths.items() if path}
+            self.records.append(dataclasses.replace(record, **moved))
+            append_record(self.path, self.records[-1])
 
     def _with_trace(self, record: Record, timeline: Timeline) -> Record:
         text = trace_text(timeline, record.op)

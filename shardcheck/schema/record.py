@@ -120,11 +120,21 @@ class Record:
     ranks: int | None = None
     bytes: int | None = None
     workload: str | None = None
+    dtype: str | None = None
+    # None for the subject's default.
+    algorithm: str | None = None
     spread: float | None = None
+    # In bytes a second.
+    algorithm_bandwidth: float | None = None
+    bus_bandwidth: float | None = None
+    # The median of fixed work that took turns with the subjects.
+    control_seconds: float | None = None
     # What this subject must read and write, and the bytes a second that a copy reached.
     bytes_moved: int | None = None
     memory_bandwidth: float | None = None
     hardware: str | None = None
+    software: str | None = None
+    commit: str | None = None
     kind: str = "check"
     format: int = RECORD_FORMAT
     # Fields that this version does not know, kept as they were read.
@@ -144,6 +154,17 @@ class Record:
             return None
         return self.bytes_moved / self.seconds / self.memory_bandwidth
 
+    @property
+    def contender(self) -> str:
+        return f"{self.subject}/{self.algorithm}" if self.algorithm else self.subject
+
+    @property
+    def point(self) -> str:
+        """Of a benchmark, in words."""
+        ranks = f", {self.ranks} rank{'s' * (self.ranks != 1)}" if self.ranks else ""
+        workload = self.workload or f"{self.bytes} bytes"
+        return f"{self.op} [{self.contender}, {self.device}{ranks}] {workload}"
+
     def __getitem__(self, name: str) -> Any:
         return self.to_dict()[name]
 
@@ -151,10 +172,7 @@ class Record:
         where = f"[{self.subject}, {self.world}, {self.device}]"
         line = f"{'KNOWN ' * bool(self.known) + self.status.upper():<11} {self.op:<22} {where}"
         if self.workload:
-            line = f"{self.status.upper():<11} {self.op} [{self.subject}, {self.device}] "
-            line += f"{self.workload}: {1e3 * self.seconds:.4g} ms, spread {self.spread or 0:.0%}"
-            if share := self.bandwidth_share:
-                line += f", {100 * share:.3g}% of memory bandwidth"
+            line = f"{self.status.upper():<11} {self.point}" + self._timing()
         elif self.cases:
             line += f" {self.cases} case{'s' * (self.cases != 1)} in {self.seconds:.1f} s"
         elif self.found_after:
@@ -166,6 +184,15 @@ class Record:
         if self.message:
             line += ": " + " ".join(self.message.split())
         return printable(line)
+
+    def _timing(self) -> str:
+        if not self.seconds:
+            return ""
+        text = f": {1e3 * self.seconds:.4g} ms, spread {self.spread or 0:.0%}"
+        for name, rate in (("algbw", self.algorithm_bandwidth), ("busbw", self.bus_bandwidth)):
+            text += f", {name} {rate / 1e9:.3g} GB/s" if rate else ""
+        share = self.bandwidth_share
+        return text + (f", {100 * share:.3g}% of memory bandwidth" if share else "")
 
     def remarks(self) -> list[str]:
         once = "it did not recur on fresh processes: look for a race, or state kept between calls"
@@ -278,9 +305,10 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys(("message", "case", "repro", "replay"), _text),
     **dict.fromkeys(("cases", "declined", "invalid_calls", "format"), _count),
     **dict.fromkeys(("seconds", "worst_ratio"), _number),
-    **dict.fromkeys(("workload", "hardware"), _text),
+    **dict.fromkeys(("workload", "dtype", "algorithm", "hardware", "software", "commit"), _text),
     **dict.fromkeys(("ranks", "bytes", "bytes_moved"), _count),
-    **dict.fromkeys(("spread", "memory_bandwidth"), _number),
+    **dict.fromkeys(("spread", "memory_bandwidth", "control_seconds"), _number),
+    **dict.fromkeys(("algorithm_bandwidth", "bus_bandwidth"), _number),
     **dict.fromkeys(("version", "check", "group", "nearest", "known"), _text),
     "needs": lambda value, name: tuple(_text(item, name) for item in of_type(value, list, name)),
     "found_after": _count,

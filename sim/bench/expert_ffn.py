@@ -15,6 +15,7 @@ from shardcheck.reference import experts as reference
 from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.expert_weights import MATRICES, SCALES
 from shardcheck.schema.record import Record
+from shardcheck.sim.bench.machine import hardware
 from shardcheck.sim.bench.timing import memory_bandwidth, time_calls
 from shardcheck.sim.compare import Comparison, compare
 from shardcheck.sim.expert_bounds import expert_bound
@@ -86,7 +87,8 @@ def bench_expert_ffn(device: Device) -> Iterator[Record]:
                 spread=timing.spread,
                 bytes_moved=used * contenders[name][1] + 2 * x.nbytes,
                 memory_bandwidth=bandwidth,
-                hardware=device.hardware(),
+                hardware=hardware(device.name),
+                dtype=_DTYPE.name,
             )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,17 +20,21 @@ class RanksFailed(Exception):
 
 
 def on_real_ranks(
-    function: Callable[[Any], Any], ranks: int, device: str, timeout: float
+    function: Callable[..., Any],
+    ranks: int,
+    device: str,
+    timeout: float,
+    payloads: Mapping[int, Any] | None = None,
 ) -> list[Any]:
-    """The results of `function(comm)` by rank."""
+    """By rank, the results of `function(comm)`, or of `function(comm, payloads[rank])`."""
     global _last_size
     world, everyone = open_world("mpi", ranks), range(ranks)
     if ranks != _last_size:
         # Spare ranks would take processor time, and make the others yield theirs.
         world.refresh()
         _last_size = ranks
-    program = partial(_call, function)
-    job = Job(program, [everyone], dict.fromkeys(everyone), device=device, is_watched=False)
+    program = function if payloads else partial(_call, function)
+    job = Job(program, [everyone], payloads or dict.fromkeys(everyone), 0, device, is_watched=False)
     outcome = world.run(job, timeout)
     if fault := diagnose(outcome):
         raise RanksFailed(fault)

@@ -62,7 +62,10 @@ def on_dtensors(
     """Unless `listed`, a result that is one tensor is returned as one Block."""
     mesh = tree_leaves(operands)[0].layout.mesh
     args = {k: torch_placements(v) if isinstance(v, Layout) else v for k, v in args.items()}
-    result = function(*map(_as_dtensor, operands), **args)
+    return as_blocks(function(*map(as_dtensor, operands), **args), mesh, listed)
+
+
+def as_blocks(result: Any, mesh: Mesh, listed: bool) -> Any:
     blocks = [_as_block(leaf, mesh) for leaf in leaves_of(result)]
     return blocks[0] if not listed and isinstance(result, torch.Tensor) else blocks
 
@@ -73,9 +76,9 @@ def leaves_of(result: Any) -> list[Tensor]:
     return [y if isinstance(y, torch.Tensor) else torch.from_numpy(np.array(y)) for y in leaves]
 
 
-def _as_dtensor(operand: Any) -> Any:
+def as_dtensor(operand: Any) -> Any:
     if not isinstance(operand, Block):
-        return list(map(_as_dtensor, operand))
+        return list(map(as_dtensor, operand))
     layout = operand.layout
     return dt.DTensor.from_local(
         to_torch(operand.local).clone(memory_format=torch.contiguous_format),

@@ -39,3 +39,11 @@ def subject() -> Subject:
         _ops={name: op for name, (op, _) in swept.items()},
         _checker=checker,
     )
+
+
+def subject_for_benchmarks() -> Subject:
+    """Without the sweep, and without ranks of its own."""
+    from shardcheck.sim.pytorch.checker import CONTRACT
+    from shardcheck.sim.pytorch.dtensor_checker import OUR_OPS
+
+    return Subject(NAME, OUR_OPS, _contract=CONTRACT)

@@ -37,12 +37,12 @@ def connect(store: Any, mesh: Mesh, axes: tuple[int, ...]) -> Iterator[Any]:
 def on_tensors(function: Callable[..., Any], group: Any, *operands: Any, **args: Any) -> Any:
     if args.get("out") is not None:
         args["out"] = to_torch(args["out"])
-    return _from_torch(function(group, *map(_as_torch, operands), **args))
+    return from_torch(function(group, *map(as_torch, operands), **args))
 
 
-def _as_torch(operand: Any) -> Any:
+def as_torch(operand: Any) -> Any:
     if isinstance(operand, list):
-        return list(map(_as_torch, operand))
+        return list(map(as_torch, operand))
     if isinstance(operand, SparseTensor):
         indices, values = _owned(operand.indices), _owned(operand.values)
         return torch.sparse_coo_tensor(indices, values, operand.shape, check_invariants=False)
@@ -55,9 +55,9 @@ def _owned(array: HostArray) -> Tensor:
     return torch.empty_strided(view.shape, view.stride(), dtype=view.dtype).copy_(view)
 
 
-def _from_torch(value: Any) -> Any:
+def from_torch(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_from_torch, value))
+        return list(map(from_torch, value))
     if value is not None and value.is_sparse:
         return SparseTensor(value.shape, to_numpy(value._indices()), to_numpy(value._values()))
     return None if value is None else to_numpy(value)

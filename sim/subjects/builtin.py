@@ -93,7 +93,14 @@ BUILTIN = _Builtin(
         **TRAINING_OPTIONS,
         **MOE_OPTIONS,
         "all_reduce": {
-            "algorithm": ("ring", "recursive_doubling", "auto", "hierarchical"),
+            "algorithm": (
+                "ring",
+                "recursive_doubling",
+                "auto",
+                "hierarchical",
+                "halving",
+                "direct",
+            ),
             "ranks_per_node": (2, 3, 1, 8),
             **_POLL,
         },

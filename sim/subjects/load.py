@@ -17,6 +17,7 @@ from shardcheck.sim.subjects.base import Subject
 NAMED_SUBJECTS = {
     "builtin": "shardcheck.sim.subjects.builtin",
     "mpi4py": "shardcheck.sim.subjects.mpi_library",
+    "nccl": "shardcheck.sim.subjects.nccl",
     "torch-gloo": "shardcheck.sim.pytorch.gloo_subject",
     "torch-dtensor": "shardcheck.sim.pytorch.dtensor_subject",
 }

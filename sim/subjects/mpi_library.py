@@ -30,7 +30,7 @@ class _Checker(GroupChecker):
 
 
 @functools.cache
-def _version() -> str | None:
+def library_version() -> str | None:
     asked = subprocess.run([sys.executable, "-c", _ASK_VERSION], capture_output=True, text=True)
     return asked.stdout.strip() or None
 
@@ -48,6 +48,8 @@ def subject() -> Subject:
             for call, names in flags.items()
         },
         # It leaves NaN under MAX and MIN open, though all ranks must still get one result.
-        _contract=Contract(("mpi",), is_host_only=True, propagates_nan=False, version=_version),
+        _contract=Contract(
+            ("mpi",), is_host_only=True, propagates_nan=False, version=library_version
+        ),
         _checker=_Checker,
     )

@@ -8,7 +8,7 @@ import pytest
 
 import shardcheck as sc
 from shardcheck import gpu
-from shardcheck.gpu.collectives.reducing import ALGORITHMS
+from shardcheck.gpu.collectives.algorithms import ALGORITHMS
 
 RANKS, COUNTS = 5, [1, 0, 4, 2, 3]
 

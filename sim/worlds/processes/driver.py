@@ -198,7 +198,7 @@ class MpiWorld(RemoteWorld):
         finished, stalls = dict(run.finished), run.stalls()
         if job.is_watched:
             run.settle()
-        elif stalls or any(end.has_raised for end in finished.values()):
+        elif stalls:
             self._pool.give_up()
         ends = {rank: pickle.loads(end.end) for rank, end in sorted(finished.items())}
         failures = {rank: end for rank, end in ends.items() if isinstance(end, Failure)}

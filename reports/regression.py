@@ -1,0 +1,125 @@
+"""What changed since a baseline: findings that came or went, and points that got slower."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardcheck.schema.record import Record
+
+# Two runs of one program differ by more than the samples of either, as pages and cores fall anew.
+_LEAST_SLOWDOWN = 1.4
+# The median's standard error is about 0.93 of the interquartile range over the root of the samples.
+_ERROR_OF_MEDIAN, _ERRORS = 0.93, 3
+
+
+class Change(NamedTuple):
+    old: Record
+    new: Record
+    # The ratio of their times that noise could explain.
+    noise: float
+
+    @property
+    def ratio(self) -> float:
+        return self.new.seconds / self.old.seconds
+
+    def __str__(self) -> str:
+        times = f"{1e3 * self.old.seconds:.4g} ms to {1e3 * self.new.seconds:.4g} ms"
+        factor = max(self.ratio, 1 / self.ratio)
+        return f"{self.new.point}: {times}, {factor:.2f} times (noise {self.noise:.2f})"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    new: Sequence[Record]
+    fixed: Sequence[Record]
+    # Findings of the baseline that the new run did not look for.
+    unchecked: Sequence[Record]
+    slower: Sequence[Change]
+    faster: Sequence[Change]
+    points: int
+    warnings: Sequence[str]
+
+    @property
+    def has_regressed(self) -> bool:
+        return bool(self.new or self.slower)
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.new)} new and {len(self.fixed)} fixed findings; of {self.points} benchmark "
+            f"points in both runs, {len(self.slower)} slower and {len(self.faster)} faster"
+        )
+
+
+def compare_runs(old: Sequence[Record], new: Sequence[Record]) -> Comparison:
+    checked = {_place(record) for record in new if record.status != "unsupported"}
+    gone = list(_only_in(old, new))
+    before, after = _timed(old), _timed(new)
+    pairs = [(before[place], after[place]) for place in after if place in before]
+    changes = [Change(a, b, _noise(a, b)) for a, b in pairs]
+    slower = [change for change in changes if min(_ratios(change)) > change.noise]
+    faster = [change for change in changes if max(_ratios(change)) < 1 / change.noise]
+    return Comparison(
+        new=[record for record in _only_in(new, old) if record.is_new_finding],
+        fixed=[record for record in gone if _place(record) in checked],
+        unchecked=[record for record in gone if _place(record) not in checked],
+        slower=sorted(slower, key=lambda change: -change.ratio),
+        faster=sorted(faster, key=lambda change: change.ratio),
+        points=len(pairs),
+        warnings=list(_warnings(old, new, changes, len(before) - len(pairs))),
+    )
+
+
+def _place(r: Record) -> Hashable:
+    where = r.kind, r.op, r.subject, r.world, r.device
+    return (
+        (*where, r.algorithm, r.dtype, r.ranks, r.bytes, r.workload) if r.kind == "bench" else where
+    )
+
+
+def _only_in(these: Sequence[Record], those: Sequence[Record]) -> Iterator[Record]:
+    """A finding's case, words and lines may change from run to run, so alike ones are counted."""
+    mine, theirs = _findings(these), _findings(those)
+    for kind, records in mine.items():
+        groups = {record.group for record in theirs.get(kind, ())}
+        unmatched_first = sorted(records, key=lambda record: record.group in groups)
+        yield from unmatched_first[: max(0, len(records) - len(theirs.get(kind, ())))]
+
+
+def _findings(records: Sequence[Record]) -> dict[Hashable, list[Record]]:
+    by_kind: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.is_finding:
+            by_kind[_place(record), record.status, record.check].append(record)
+    return by_kind
+
+
+def _timed(records: Sequence[Record]) -> dict[Hashable, Record]:
+    return {_place(r): r for r in records if r.kind == "bench" and r.status == "pass" and r.seconds}
+
+
+def _noise(*records: Record) -> float:
+    errors = [_ERROR_OF_MEDIAN * (r.spread or 0) / math.sqrt(r.cases or 1) for r in records]
+    return max(_LEAST_SLOWDOWN, 1 + _ERRORS * math.hypot(*errors))
+
+
+def _ratios(change: Change) -> tuple[float, float]:
+    """As timed, and with the machine's own change of speed taken out."""
+    was, now = change.old.control_seconds, change.new.control_seconds
+    return change.ratio, change.ratio * was / now if was and now else change.ratio
+
+
+def _warnings(
+    old: Sequence[Record], new: Sequence[Record], changes: Sequence[Change], missing: int
+) -> Iterator[str]:
+    for name in ("hardware", "software"):
+        was, now = (sorted({getattr(r, name) for r in run} - {None}) for run in (old, new))
+        if was and now and was != now:
+            yield f"the {name} differs: {'; '.join(was)} in the baseline, {'; '.join(now)} now"
+    if excused := sum(change.ratio > change.noise >= _ratios(change)[1] for change in changes):
+        yield f"{excused} points are slower, but so was the machine at their time: run them again"
+    if missing:
+        yield f"{missing} benchmark points of the baseline were not timed again"

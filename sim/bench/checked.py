@@ -1,0 +1,78 @@
+"""Any other op's workload: one case, whose timed results are judged as a check would judge them."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from shardcheck.gpu.devices import get_device
+from shardcheck.schema.case import Case, arrays_in, map_arrays
+from shardcheck.sim.bench.entries import Entry, Former
+from shardcheck.sim.bench.ranks import on_real_ranks
+from shardcheck.sim.bench.turns import Measured, Trial, time_in_turns
+from shardcheck.sim.bench.workload import Workload
+from shardcheck.sim.on_rank import RankReport, RankTask, to_host
+from shardcheck.sim.verdict import Checker
+from shardcheck.sim.worlds.base import Outcome
+
+# A result with the bits of an earlier one needs no second judgement. Past so many, none is kept.
+_MOST_DISTINCT_RESULTS = 8
+
+
+class CheckedWorkload(Workload):
+    def __init__(self, case: Case, name: str, checkers: Mapping[str, Checker]) -> None:
+        """`checkers` are by subject."""
+        self._case, self._checkers, self.name = case, checkers, name
+        arrays = [array.values for array in arrays_in(case.inputs) if array is not None]
+        self.ranks, self.bytes = case.mesh.size, sum(array.nbytes for array in arrays)
+        self.dtype = arrays[0].dtype.name if arrays else "float32"
+        self.device = next(iter(checkers.values())).device
+
+    def measure(self, entries: Sequence[Entry], seconds: float, timeout: float) -> list[Measured]:
+        checkers = [self._checkers[entry.subject] for entry in entries]
+        planned = [checker.plan(self._case) for checker in checkers]
+        payloads = {
+            rank: [dataclasses.replace(job.payloads[rank], out=False) for job, _ in planned]
+            for rank in range(self.ranks)
+        }
+        program = partial(_on_rank, entries, self.bytes // self.ranks, seconds)
+        ends = on_real_ranks(program, self.ranks, self.device, timeout, payloads)
+        measured: list[Measured] = ends[0][0]
+        for i, (_, judge) in enumerate(planned):
+            for outputs in zip(*(kept[i] for _, kept in ends), strict=True):
+                results = {rank: RankReport(output) for rank, output in enumerate(outputs)}
+                if fault := judge(Outcome(results)).fault:
+                    measured[i] = measured[i]._replace(problem=fault.message)
+        return measured
+
+
+def _on_rank(
+    entries: Sequence[Entry], size: int, seconds: float, comm: Any, tasks: Sequence[RankTask]
+) -> tuple[list[Measured], list[list[Any]]]:
+    kept: list[list[Any]] = [[] for _ in entries]
+    with ExitStack() as opened:
+        trials = [
+            _trial(opened.enter_context(entry.open(comm)), task, comm, outputs.append)
+            for entry, task, outputs in zip(entries, tasks, kept, strict=True)
+        ]
+        return time_in_turns(comm, get_device(tasks[0].device), trials, size, seconds), kept
+
+
+def _trial(former: Former, task: RankTask, comm: Any, keep: Callable[[Any], None]) -> Trial:
+    device, seen = get_device(task.device), list[bytes]()
+    operands = map_arrays(task.operands, lambda x: x and device.from_host(x.values))
+    args = {name: value for name, value in (task.keywords or {}).items() if name != "out"}
+    form = former(operands, None, args)
+
+    def verify(returned: Any) -> None:
+        output = to_host(device, form.read(returned))
+        bits = pickle.dumps(output)
+        if any(comm.allgather(bits not in seen)) and len(seen) < _MOST_DISTINCT_RESULTS:
+            seen.append(bits)
+            keep(output)
+
+    return Trial(form.call, form.reset, verify)

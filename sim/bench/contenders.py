@@ -1,0 +1,89 @@
+"""A subject in a benchmark: what it can be timed on, and its entries."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from shardcheck.schema.errors import InputError, Unsupported
+from shardcheck.sim.bench.entries import Entry
+from shardcheck.sim.checkers import checker_for
+from shardcheck.sim.ops.base import DEFAULT_ARGUMENTS, Op, Space
+from shardcheck.sim.ops.tensor_op import TensorOp
+from shardcheck.sim.pytorch import has_torch
+from shardcheck.sim.subjects.base import Parameters, Subject
+from shardcheck.sim.subjects.load import load_subject
+from shardcheck.sim.verdict import Checker
+from shardcheck.sim.worlds.simulated.world import SimulatedWorld
+
+_TORCH_FORMS = "shardcheck.sim.pytorch.bench_forms"
+_FORMS = {
+    "mpi4py": "shardcheck.sim.bench.mpi_forms",
+    "torch-gloo": _TORCH_FORMS,
+    "torch-dtensor": _TORCH_FORMS,
+}
+_BUILTIN_TENSOR_FORMS = "shardcheck.sim.bench.builtin_forms"
+
+
+class Contender:
+    def __init__(self, spec: str, globs: Sequence[str]) -> None:
+        self._spec = spec
+        if spec == "torch-dtensor" and has_torch():
+            from shardcheck.sim.pytorch.dtensor_subject import subject_for_benchmarks
+
+            self.subject: Subject = subject_for_benchmarks()
+        else:
+            self.subject = load_subject(spec, globs)
+        self.name = self.subject.name
+
+    def algorithms(self, op: Op) -> Sequence[str]:
+        return self.subject.options.get(op.name, {}).get("algorithm", ())
+
+    def why_not(self, op: Op, dtype: str, device: str) -> str | None:
+        subject = self.subject
+        if op.name not in subject.functions:
+            return f"it has no {op.label}"
+        if subject._contract.is_host_only and device != "host":
+            return "it runs on the host device alone"
+        if op.operands and dtype not in op.dtypes_in(Space(dtypes=subject.dtypes or [dtype])):
+            return f"it takes no {dtype}"
+        for name, value in DEFAULT_ARGUMENTS.items():
+            if name in op.arguments and value not in subject.arguments.get(name, [value]):
+                return f"the benchmark calls it with {name}={value}"
+        try:
+            subject._prepare(op.name, device)
+        except Unsupported as missing:
+            return str(missing)
+        return None
+
+    def entries(self, op: Op, algorithms: Sequence[str]) -> list[Entry]:
+        """One for each of the algorithms that it declares, or else one for its default."""
+        subject = self.subject
+        entry = Entry(self.name, op.label, version=subject._contract.version())
+        if self._spec in _FORMS:
+            return [dataclasses.replace(entry, forms=_FORMS[self._spec])]
+        function, declared = subject.functions[op.name], subject.options.get(op.name, {})
+        if (parameters := Parameters.of(function, op.positional)) is None:
+            raise InputError(f"{self.name}'s function must be callable as {op.signature}")
+        needed = parameters.required - {*op.keywords, "out"}
+        if missing := needed - declared.keys():
+            raise InputError(f"{self.name}'s function needs {min(missing)!r}, which no op gives")
+        options = {name: declared[name][0] for name in needed}
+        is_ours = self._spec == "builtin" and isinstance(op, TensorOp)
+        entry = dataclasses.replace(
+            entry,
+            forms=_BUILTIN_TENSOR_FORMS if is_ours else None,
+            function=function,
+            connect=subject.connect,
+            takes=frozenset(filter(parameters.takes, op.keywords)) | parameters.named & {"out"},
+            options=options,
+        )
+        return [
+            dataclasses.replace(entry, algorithm=name, options={**options, "algorithm": name})
+            for name in dict.fromkeys(self.algorithms(op))
+            if name in algorithms or "all" in algorithms
+        ] or [entry]
+
+    def checker(self, op: Op, device: str) -> Checker:
+        """It only judges, so its world is never used."""
+        return checker_for(op, self.subject, SimulatedWorld(), device)
