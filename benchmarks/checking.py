@@ -77,7 +77,16 @@ def torch_checker() -> Callable[[Sequence[Sum]], None]:
 
 def command_rate() -> float:
     """With its start, its full generator and its report."""
-    flags = ["--world", "sim", "--mesh", "2x4", "--examples", str(COMMAND_CASES), "--device", "host"]
+    flags = [
+        "--world",
+        "sim",
+        "--mesh",
+        "2x4",
+        "--examples",
+        str(COMMAND_CASES),
+        "--device",
+        "host",
+    ]
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
         command = [sys.executable, "-m", "shardcheck", "run", "sum", *flags, "--out", out]
@@ -99,8 +108,9 @@ def main() -> None:
     # The first round warms up.
     medians = {name: statistics.median(rate[1:]) for name, rate in rates.items()}
     medians["shardcheck run sum"] = command_rate()
+    peer = next(iter(medians.values()))
     for name, rate in medians.items():
-        print(f"{name:<24}{rate:>7.0f} cases a second{rate / next(iter(medians.values())):>7.1f} times")
+        print(f"{name:<24}{rate:>7.0f} cases a second{rate / peer:>7.1f} times")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ import copy
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -88,20 +88,20 @@ class Call:
         self.adopt(out, "out")
         if out.shape != tuple(shape) or out.dtype != dtype:
             raise InputError(f"out must be {dtype}{list(shape)}, not {out.dtype}{list(out.shape)}")
-        if not getattr(out.flags, "writeable", True) or may_overlap_itself(out.shape, out.strides):
+        flags = out.flags
+        overlaps = not flags.c_contiguous and may_overlap_itself(out.shape, out.strides)
+        if overlaps or not getattr(flags, "writeable", True):
             raise InputError("out is read-only or overlaps itself")
 
     def same(self, **facts: Any) -> None:
         """Notes what all ranks must agree on."""
-        self._facts.update({name: str(value) for name, value in facts.items()})
+        for name, value in facts.items():
+            # NumPy takes microseconds to spell a dtype.
+            self._facts[name] = _spelled(value) if isinstance(value, np.dtype) else str(value)
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
+    def checking(self) -> _Checking:
         """Holds back a bad argument's error, so that `agree` can raise it on every rank."""
-        try:
-            yield
-        except Exception as problem:
-            self._problem = problem
+        return _Checking(self)
 
     def agree(self) -> Steps[None]:
         """Raises one error on all ranks if any has a bad argument, or if their facts differ."""
@@ -192,6 +192,24 @@ class Call:
                 peer = self._members[dest]
                 requests += [self.comm.Isend(part, peer, tag) for part in _parts(staged[id(array)])]
         return requests
+
+
+_spelled = cache(str)
+
+
+class _Checking:
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, problem: BaseException | None, trace: object) -> bool:
+        if is_held := isinstance(problem, Exception):
+            self._call._problem = problem
+        return is_held
 
 
 def shape_words(shape: Sequence[int]) -> HostArray:

@@ -64,6 +64,8 @@ class Group:
             raise InputError(
                 f"the mesh holds rank {mesh.world_size - 1}, but comm has {comm.Get_size()} ranks"
             )
+        if along == tuple(range(mesh.ndim)) and mesh.ranks == tuple(range(comm.Get_size())):
+            return cls(comm, deadline=deadline)
         inside = comm.Get_rank() in mesh.ranks
         color, key = color_and_key(mesh, along, comm.Get_rank()) if inside else (mesh.size, 0)
         if deadline is not None:

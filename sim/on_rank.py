@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from shardcheck.sim.subjects.base import Connect
 
 # Elements on each side of a view, in which a stray write shows.
 _MARGIN = 16
+_KEPT_FILLER = 2048
 Observer = Callable[[Any, Mapping[str, Any], Callable[[], Any]], Any]
 
 
@@ -87,10 +89,19 @@ class _Placed:
 
 def filler(size: int, dtype: Any, start: int = 0) -> HostArray:
     """Finite, unremarkable values that differ from place to place, so that any write shows."""
+    if size <= _KEPT_FILLER:
+        return _kept_filler(_KEPT_FILLER, dtype, start)[:size].copy()
+    return _filler(size, dtype, start)
+
+
+def _filler(size: int, dtype: Any, start: int) -> HostArray:
     if dtype.kind == "b":
         return np.asarray((np.arange(size) + start) % 3 == 0)
     period = ((np.arange(min(size, 41)) * 7 + start) % 41 + 53).astype(dtype)
     return np.tile(period, -(-size // 41))[:size]
+
+
+_kept_filler = lru_cache(maxsize=512)(_filler)
 
 
 def run_rank(

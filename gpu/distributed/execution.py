@@ -73,6 +73,8 @@ def _infer(rule: Rule, layouts: Sequence[Layout], args: Mapping[str, Any]) -> In
 
 def mesh_of(name: str, inputs: Sequence[Any]) -> Mesh:
     """The mesh check. A 0-D or flagged tensor is exempt from it, and comes to the others."""
+    if len(inputs) == 1 and isinstance(inputs[0], DistTensor):
+        return inputs[0].mesh
     tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, DistTensor)}
     if not tensors:
         raise InputError(f"{name} needs a DistTensor among its inputs")

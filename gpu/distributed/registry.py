@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,13 @@ from shardcheck.gpu.distributed.labels import Inferred, Labels, infer_forward, i
 from shardcheck.schema.dtypes import DTYPES, REDUCTIONS, DType, dtype_name
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.layout import Layout
+
+
+def _signature(function: Any) -> inspect.Signature:
+    return (_kept_signature if isinstance(function, Hashable) else inspect.signature)(function)
+
+
+_kept_signature = lru_cache(maxsize=256)(inspect.signature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +98,7 @@ class Rule:
 
     def _require_call(self, function: Any, inputs: Sequence[Any], args: Mapping[str, Any]) -> None:
         try:
-            inspect.signature(function).bind(*inputs, **args)
+            _signature(function).bind(*inputs, **args)
         except TypeError as error:
             call = f"{len(inputs)} input{'s' * (len(inputs) != 1)} and the arguments {list(args)}"
             raise InputError(f"{self.name} cannot take {call}: {error}") from None

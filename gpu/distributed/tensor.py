@@ -82,7 +82,8 @@ class DistTensor:
 
     @skip_check_mesh.setter
     def skip_check_mesh(self, skip: bool) -> None:
-        self._layout = self._layout.replace(skip_check_mesh=skip)
+        if skip is not self._layout.skip_check_mesh:
+            self._layout = self._layout.replace(skip_check_mesh=skip)
 
     def reshard(
         self,
@@ -100,6 +101,8 @@ class DistTensor:
             raise InputError("a Layout has its own mesh and split: give it alone")
         if target.shape != self.shape:
             raise InputError(f"cannot reshard shape {list(self.shape)} to {list(target.shape)}")
+        if target is self._layout:
+            return DistTensor(self._group, self._local, target)
         require_fit(self._group, target, self.dtype)
         block = reshard_block(self._group, self._local, self._layout, target)
         return DistTensor(self._group, block, target)

@@ -33,6 +33,8 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def dtype_name(dtype: Any) -> str:
     """The name of a supported dtype, given as a name or as anything NumPy takes for one."""
     try:
+        if isinstance(dtype, np.dtype):
+            return _NAMES[dtype]
         if isinstance(dtype, str) and dtype in DTYPES:
             return dtype
         if dtype is not None and not isinstance(dtype, str):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from shardcheck.schema.errors import InputError
@@ -47,11 +46,10 @@ class Layout:
         if split not in SPLITS:
             raise InputError(f"split must be 'chunk' or 'balanced', not {reprlib.repr(split)}")
         listed = _one_for_each_axis(_require_mesh(mesh), placements)
-        object.__setattr__(self, "mesh", mesh)
-        object.__setattr__(self, "shape", sides)
-        object.__setattr__(self, "placements", _canonical(listed, len(sides)))
-        object.__setattr__(self, "split", split)
-        object.__setattr__(self, "skip_check_mesh", bool(skip_check_mesh))
+        canonical, skips = _canonical(tuple(listed), len(sides)), bool(skip_check_mesh)
+        vars(self).update(
+            mesh=mesh, shape=sides, placements=canonical, split=split, skip_check_mesh=skips
+        )
 
     @classmethod
     def from_dims_mapping(
@@ -94,11 +92,25 @@ class Layout:
     @property
     def partial(self) -> dict[int, str]:
         """The reduction that is pending along each partial mesh axis."""
+        return dict(self._partial)
+
+    @cached_property
+    def _partial(self) -> dict[int, str]:
         return {i: p.reduce for i, p in enumerate(self.placements) if isinstance(p, Partial)}
 
     def replace(self, **changes: Any) -> Layout:
         """A copy with some of the constructor's arguments changed."""
-        return dataclasses.replace(self, **changes)
+        given = {"mesh": self.mesh, "shape": self.shape, "placements": self.placements}
+        how = {"split": self.split, "skip_check_mesh": self.skip_check_mesh}
+        return Layout(**{**given, **how, **changes})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        # Of integers alone, so it holds in a process that unpickles it too.
+        return hash((self.mesh, self.shape, self.splitters, tuple(self.partial)))
 
     def __repr__(self) -> str:
         split = f", split={self.split!r}" * (self.split != "chunk")
@@ -122,7 +134,7 @@ def _require_mesh(mesh: object) -> Mesh:
 
 
 def _one_for_each_axis(mesh: Mesh, placements: Placements) -> Sequence[Placement]:
-    if placements is None or isinstance(placements, Mapping):
+    if type(placements) is not tuple and (placements is None or isinstance(placements, Mapping)):
         given = placements or {}
         by_axis = dict(zip(mesh.axis_indices(list(given)), given.values(), strict=True))
         placements = [by_axis.get(axis, Replicate()) for axis in range(mesh.ndim)]
@@ -140,7 +152,8 @@ def _one_for_each_axis(mesh: Mesh, placements: Placements) -> Sequence[Placement
     return placements
 
 
-def _splitters(placements: Sequence[Placement], ndim: int) -> tuple[tuple[int, ...], ...]:
+@lru_cache(maxsize=4096)
+def _splitters(placements: tuple[Placement, ...], ndim: int) -> tuple[tuple[int, ...], ...]:
     by_axis: list[list[int]] = [[] for _ in range(ndim)]
     shards = [(p.order, i, p.axis) for i, p in enumerate(placements) if isinstance(p, Shard)]
     for _, along, axis in sorted(shards):
@@ -148,7 +161,8 @@ def _splitters(placements: Sequence[Placement], ndim: int) -> tuple[tuple[int, .
     return tuple(map(tuple, by_axis))
 
 
-def _canonical(placements: Sequence[Placement], ndim: int) -> tuple[Placement, ...]:
+@lru_cache(maxsize=4096)
+def _canonical(placements: tuple[Placement, ...], ndim: int) -> tuple[Placement, ...]:
     """Axes count from the front, and an order is given only where it is not the mesh's own."""
     result = list(placements)
     for axis, splitters in enumerate(_splitters(placements, ndim)):

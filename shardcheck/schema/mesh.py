@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Mesh:
     def size(self) -> int:
         return len(self.ranks)
 
-    @property
+    @cached_property
     def world_size(self) -> int:
         """The fewest ranks that a job needs to hold this mesh."""
         return max(self.ranks) + 1
@@ -112,6 +113,14 @@ class Mesh:
             return f"mesh {self}"
         ids = ", ".join(map(str, self.ranks[:16])) + ", ..." * (self.size > 16)
         return f"mesh {self} of ranks [{ids}]"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        # Of integers alone, so it holds in a process that unpickles it too.
+        return hash((self.shape, self.ranks))
 
     def __str__(self) -> str:
         return "x".join(map(str, self.shape))

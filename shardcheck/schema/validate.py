@@ -7,10 +7,14 @@ from typing import Any
 
 from shardcheck.schema.errors import InputError
 
+_NO_LISTS = (str, bytes, dict)
+
 
 def integer(value: Any, name: str, low: int = 0, high: int | None = None) -> int:
     """`value` as an int from `low` to `high`, both included."""
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
+    if type(value) is int and low <= value and (high is None or value <= high):
+        return value
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{name} must be an integer, not {reprlib.repr(value)}")
     number = int(value)
     if number < low or (high is not None and number > high):
@@ -20,9 +24,10 @@ def integer(value: Any, name: str, low: int = 0, high: int | None = None) -> int
 
 
 def integers(values: Any, name: str, low: int = 0, high: int | None = None) -> tuple[int, ...]:
-    if isinstance(values, str | bytes | dict) or not hasattr(values, "__iter__"):
+    if isinstance(values, _NO_LISTS) or not hasattr(values, "__iter__"):
         raise InputError(f"{name} must be a list of integers, not {reprlib.repr(values)}")
-    return tuple(integer(value, f"{name} entry", low, high) for value in values)
+    name = f"{name} entry"
+    return tuple([integer(value, name, low, high) for value in values])
 
 
 def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
@@ -48,6 +53,8 @@ def seconds(value: Any, name: str) -> float:
 
 def axis_set(axis: Any, ndim: int) -> tuple[int, ...]:
     """The axes of a reduction, in order: one or a list. None and an empty list mean all."""
+    if type(axis) is int:
+        return (axis_index(axis, ndim),)
     listed = [] if axis is None else axis if isinstance(axis, list | tuple | range) else [axis]
     axes = sorted(axis_index(one, ndim) for one in listed)
     if len(set(axes)) != len(axes):

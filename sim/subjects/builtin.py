@@ -89,7 +89,7 @@ BUILTIN = _Builtin(
     {**_FUNCTIONS, **TENSOR_FUNCTIONS, **TRAINING_FUNCTIONS, **MOE_FUNCTIONS},
     options={
         **dict.fromkeys(_FUNCTIONS, _POLL),
-        **{name: {"with_shape": (True, True, True, False)} for name in TENSOR_FUNCTIONS},
+        **{name: {"with_shape": (None, None, True, False)} for name in TENSOR_FUNCTIONS},
         **TRAINING_OPTIONS,
         **MOE_OPTIONS,
         "all_reduce": {

@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from shardcheck.sim.ops.tensor_op import Meaning, TensorOp
 
 
-def _wrapped(group: Group, operand: Any, with_shape: bool) -> Any:
+def _wrapped(group: Group, operand: Any, with_shape: bool | None) -> Any:
+    """`from_local` with the shape or without. None spares its messages, the costliest part."""
     if not isinstance(operand, Block):
         return [_wrapped(group, block, with_shape) for block in operand]
     layout = operand.layout
+    if with_shape is None:
+        return DistTensor(group, operand.local, layout)
     shape = layout.shape if with_shape else None
     tensor = from_local(
         group, operand.local, layout.mesh, layout.placements, shape, split=layout.split
@@ -30,7 +33,11 @@ def _wrapped(group: Group, operand: Any, with_shape: bool) -> Any:
 
 
 def on_blocks(
-    op: Callable[..., Any], group: Group, *operands: Any, with_shape: bool = True, **args: Any
+    op: Callable[..., Any],
+    group: Group,
+    *operands: Any,
+    with_shape: bool | None = None,
+    **args: Any,
 ) -> Any:
     """Calls a function of DistTensors as a subject's function."""
     return op(*_wrapped(group, operands, with_shape), **args)
