@@ -26,6 +26,8 @@ Messages: TypeAlias = Iterable[tuple[int, Array]]
 
 # Before MPI 4 a count is a C int, so a longer array goes as several messages.
 MESSAGE_BYTES = 2**30
+# Among so few ranks, two hops through one of them take fewer rounds and messages than doubling.
+_STAR_SIZES = range(5, 17)
 
 
 class Call:
@@ -105,10 +107,16 @@ class Call:
 
     def agree(self) -> Steps[None]:
         """Raises one error on all ranks if any has a bad argument, or if their facts differ."""
-        tag = self.tag
         digest = hashlib.blake2b(repr(self._facts).encode(), digest_size=8).digest()
-        # Dissemination: after ceil(log2(size)) rounds, each rank has heard of every other.
-        troubled, distance = self._problem is not None, 1
+        compare = self._through_first_rank if self.size in _STAR_SIZES else self._by_dissemination
+        if (yield from compare(self._problem is not None, digest, self.tag)):
+            problem = self._problem and [isinstance(self._problem, Unsupported), str(self._problem)]
+            reports = yield from self.share({"problem": problem, "facts": self._facts})
+            raise _verdict(dict(zip(self._members, reports, strict=True))) from self._problem
+
+    def _by_dissemination(self, troubled: bool, digest: bytes, tag: int) -> Steps[bool]:
+        """After ceil(log2(size)) rounds, each rank has heard of every other."""
+        distance = 1
         while distance < self.size:
             mine, theirs = bytes([troubled]) + digest, bytearray(9)
             yield [
@@ -117,10 +125,20 @@ class Call:
             ]
             troubled = troubled or theirs != mine
             distance *= 2
-        if troubled:
-            problem = self._problem and [isinstance(self._problem, Unsupported), str(self._problem)]
-            reports = yield from self.share({"problem": problem, "facts": self._facts})
-            raise _verdict(dict(zip(self._members, reports, strict=True))) from self._problem
+        return troubled
+
+    def _through_first_rank(self, troubled: bool, digest: bytes, tag: int) -> Steps[bool]:
+        comm, (first, *others) = self.comm, self._members
+        mine = bytes([troubled]) + digest
+        if self.rank:
+            answer = bytearray(9)
+            yield [comm.Irecv(answer, first, tag), comm.Isend(mine, first, tag)]
+            return bool(answer[0])
+        heard = [bytearray(9) for _ in others]
+        yield [comm.Irecv(theirs, peer, tag) for theirs, peer in zip(heard, others, strict=True)]
+        troubled = troubled or any(theirs != mine for theirs in heard)
+        yield [comm.Isend(bytes([troubled]) + digest, peer, tag) for peer in others]
+        return troubled
 
     def share(self, value: Any) -> Steps[list[Any]]:
         """Every rank's `value`, which JSON must be able to hold."""

@@ -7,7 +7,7 @@ from shardcheck.gpu.splits import slices, split_counts
 
 ALGORITHMS = ("auto", "ring", "recursive_doubling", "hierarchical", "halving", "direct")
 # Below the first, the number of messages decides, and from the second, the passes over memory.
-_LONG_BYTES, _HUGE_BYTES = 2**16, 2**23
+_LONG_BYTES, _HUGE_BYTES = 2**17, 2**23
 # A rank of the direct algorithm talks to all others at once.
 _MOST_DIRECT_RANKS = 16
 PIECE_BYTES = 2**22

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardcheck.gpu.call import Call, Messages, Steps
 from shardcheck.gpu.collectives.buffers import deliver, packed, room_for, working_copy
-from shardcheck.gpu.collectives.trees import binomial_tree
+from shardcheck.gpu.collectives.trees import spread_from_root
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.splits import even_counts, slices, split_counts, with_length
 from shardcheck.gpu.work import Collective
@@ -28,13 +28,11 @@ def broadcast(call: Call, x: Array, root: int = 0, *, out: Array = None) -> Step
         call.same(shape=x.shape, dtype=x.dtype, root=_root(call, root))
         call.check_out(out, x.shape, x.dtype)
     yield from call.agree()
-    parent, children = binomial_tree(call.rank, call.size, root)
-    if parent is None:
+    if call.rank == root:
         result = working_copy(call, x, out)
     else:
         result = call.device.xp.empty(x.shape, dtype=x.dtype) if out is None else packed(call, out)
-        yield from call.exchange(receives=[(parent, result)])
-    yield from call.exchange(sends=[(child, result) for child in reversed(children)])
+    yield from spread_from_root(call, result, root)
     return deliver(result, out)
 
 

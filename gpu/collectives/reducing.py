@@ -11,7 +11,7 @@ from shardcheck.gpu.collectives.algorithms import (
     reduce_own_part,
 )
 from shardcheck.gpu.collectives.buffers import deliver, packed, room_for, working_copy
-from shardcheck.gpu.collectives.trees import binomial_tree
+from shardcheck.gpu.collectives.trees import reduce_to_root
 from shardcheck.gpu.devices import Array
 from shardcheck.gpu.splits import even_counts, slices, split_counts, with_length
 from shardcheck.gpu.work import Collective
@@ -59,17 +59,8 @@ def reduce(
         call.check_out(out, x.shape, x.dtype)
     yield from call.agree()
     result = working_copy(call, x, out)
-    flat = result.reshape(-1)
-    parent, children = binomial_tree(call.rank, call.size, root)
-    theirs = call.device.xp.empty_like(flat)
-    for child in children:
-        yield from call.exchange(receives=[(child, theirs)])
-        call.combine(reduce, flat, theirs, flat)
-    if parent is not None:
-        yield from call.exchange(sends=[(parent, flat)])
-        return None
-    conclude(call.device, reduce, flat, call.size)
-    return deliver(result, out)
+    yield from reduce_to_root(call, result.reshape(-1), reduce, root)
+    return deliver(result, out) if call.rank == root else None
 
 
 @Collective

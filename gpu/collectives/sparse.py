@@ -1,17 +1,20 @@
 """Sparse allreduce. Memory and traffic follow the entries, never the dense size."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from shardcheck.gpu.call import Call, Steps
-from shardcheck.gpu.coalesce import coalesce, concatenate, split_by_range
-from shardcheck.gpu.collectives.buffers import packed
+from shardcheck.gpu.coalesce import Runs, coalesce, split_by_range
+from shardcheck.gpu.collectives.buffers import deliver, packed
+from shardcheck.gpu.splits import slices
 from shardcheck.gpu.work import Collective
 from shardcheck.schema.errors import InputError
 from shardcheck.schema.sparse import SparseTensor
 
-ALGORITHMS = ("all_gather", "index_range")
+ALGORITHMS = ("auto", "all_gather", "index_range")
+_RANGES_FROM_BYTES = 2**19
 
 
 @Collective
@@ -20,7 +23,7 @@ def sparse_all_reduce(
     tensors: Sequence[SparseTensor],
     reduce: str = "sum",
     *,
-    algorithm: str = "all_gather",
+    algorithm: str = "auto",
 ) -> Steps[list[SparseTensor]]:
     """The coalesced sum of all ranks' tensors, once for each of this rank's.
 
@@ -37,32 +40,65 @@ def sparse_all_reduce(
         # Here, so that a rank that cannot build the kernels tells the others.
         local = coalesce(call.device, tensors)
     yield from call.agree()
-    if algorithm == "all_gather":
-        total = coalesce(call.device, (yield from _swap(call, [local] * call.size)))
+    counts = None
+    if algorithm != "index_range":
+        counts = yield from call.swap_counts([local.nnz] * call.size)
+    if counts and (algorithm == "all_gather" or _is_small(local, sum(counts))):
+        joined = yield from _swap(call, [local] * call.size, counts)
+        total = coalesce(call.device, [joined])
     else:
-        ranges = split_by_range(call.device, local, call.size)
-        mine = coalesce(call.device, (yield from _swap(call, ranges)))
-        total = concatenate(call.device, (yield from _swap(call, [mine] * call.size)))
+        total = yield from _by_index_range(call, local)
     copies = (
         SparseTensor(total.shape, total.indices.copy(), total.values.copy()) for _ in tensors[1:]
     )
     return [total, *copies]
 
 
-def _swap(call: Call, outgoing: list[SparseTensor]) -> Steps[list[SparseTensor]]:
-    """Sends outgoing[r] to rank r, and returns what each rank sent here."""
-    xp, like = call.device.xp, outgoing[call.rank]
-    counts = yield from call.swap_counts([tensor.nnz for tensor in outgoing])
-    incoming = [like] * call.size
-    sends, receives = [], []
-    for peer in call.peers:
-        indices = xp.empty((like.sparse_dims, counts[peer]), dtype=np.int64)
-        values = xp.empty((counts[peer], *like.dense_shape), dtype=like.dtype)
-        incoming[peer] = SparseTensor(like.shape, indices, values)
-        receives += [(peer, indices), (peer, values)]
-        sends += [(peer, packed(call, outgoing[peer].indices)), (peer, outgoing[peer].values)]
-    yield from call.exchange(sends, receives)
-    return incoming
+def _is_small(like: SparseTensor, entries: int) -> bool:
+    """Whether to save a round of messages. Ranges pay sooner if many entries share an index."""
+    size = entries * (8 * like.sparse_dims + math.prod(like.dense_shape) * like.dtype.itemsize)
+    return bool(size * (4 if entries > math.prod(like.sparse_shape) else 1) < _RANGES_FROM_BYTES)
+
+
+def _by_index_range(call: Call, local: SparseTensor) -> Steps[SparseTensor]:
+    ranges = split_by_range(call.device, local, call.size)
+    counts = yield from call.swap_counts([part.nnz for part in ranges])
+    runs = Runs(call.device, (yield from _swap(call, ranges, counts)))
+    # The sums go straight to their place in the result.
+    room = _Room(call, local, (yield from call.swap_counts([runs.count] * call.size)))
+    runs.sum_into(room.values[call.rank])
+    mine = SparseTensor(local.shape, runs.indices, room.values[call.rank])
+    return (yield from room.fill([mine] * call.size))
+
+
+def _swap(call: Call, outgoing: list[SparseTensor], counts: list[int]) -> Steps[SparseTensor]:
+    room = _Room(call, outgoing[call.rank], counts)
+    room.values[call.rank][...] = outgoing[call.rank].values
+    return room.fill(outgoing)
+
+
+class _Room:
+    """One tensor, for counts[r] entries from each rank r."""
+
+    def __init__(self, call: Call, like: SparseTensor, counts: list[int]) -> None:
+        xp = call.device.xp
+        indices = xp.empty((like.sparse_dims, sum(counts)), dtype=np.int64)
+        values = xp.empty((sum(counts), *like.dense_shape), dtype=like.dtype)
+        self._call, self._whole = call, SparseTensor(like.shape, indices, values)
+        self._indices, self.values = slices(indices, counts, 1), slices(values, counts, 0)
+
+    def fill(self, outgoing: list[SparseTensor]) -> Steps[SparseTensor]:
+        """Sends outgoing[r] to rank r. This rank's own values must be in their place already."""
+        call, sends, receives = self._call, [], []
+        landings = [packed(call, slot) for slot in self._indices]
+        landings[call.rank] = outgoing[call.rank].indices
+        for peer in call.peers:
+            receives += [(peer, landings[peer]), (peer, self.values[peer])]
+            sends += [(peer, packed(call, outgoing[peer].indices)), (peer, outgoing[peer].values)]
+        yield from call.exchange(sends, receives)
+        for landing, slot in zip(landings, self._indices, strict=True):
+            deliver(landing, slot)
+        return self._whole
 
 
 def _check_list(call: Call, tensors: Sequence[SparseTensor], reduce: str) -> None:

@@ -24,6 +24,8 @@ class Device(ABC):
     name: str
     # The array library. Call it as `xp.name(...)`: a test holds every such call to CuPy.
     xp: Any
+    # Neighbouring threads of a GPU should read neighbouring elements; a CPU wants long loops.
+    columns_per_thread = 1
 
     @property
     @abstractmethod

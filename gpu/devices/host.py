@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardcheck.gpu.devices.base import Array, Device, as_bytes
-from shardcheck.gpu.devices.host_launch import launch
+from shardcheck.gpu.devices.host_launch import is_checking, launch
 from shardcheck.gpu.devices.sources import Kernel
 from shardcheck.schema.dtypes import HostArray
 
@@ -17,6 +17,7 @@ from shardcheck.schema.dtypes import HostArray
 class HostDevice(Device):
     name = "host"
     xp: Any = np
+    columns_per_thread = 64
 
     @property
     def blocks_to_fill(self) -> int:
@@ -52,6 +53,13 @@ class HostDevice(Device):
 
     def incoming(self, array: Array) -> tuple[HostArray, Callable[[], None]]:
         return as_bytes(array), lambda: None
+
+    def launch_over(self, kernel: Kernel, items: int, *args: Any) -> None:
+        if is_checking():
+            super().launch_over(kernel, items, *args)
+        elif items:
+            # One thread that strides over all items is a plain loop.
+            self.launch(kernel, 1, 1, *args)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *args: Any) -> None:
         launch(kernel, blocks, threads, args)

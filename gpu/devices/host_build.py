@@ -66,7 +66,7 @@ def _load(folder: Path, module: Module, checked: bool) -> ctypes.CDLL:
         ) from None
     entries = (f"HOST_ENTRY(launch_{n}, {kernel})\n" for n, kernel in enumerate(module.names))
     source = module.source(KERNEL_FOLDER / "host" / "cuda.h") + "".join(entries)
-    command = [*compiler, "-nostdinc", *(_checking_flags(compiler) if checked else ["-O2"])]
+    command = [*compiler, "-nostdinc", *(_checking_flags(compiler) if checked else ["-O3"])]
     link = [*compiler, "-shared", "-pthread", "-Wl,-z,defs", str(runtime_object)]
     try:
         return ctypes.CDLL(str(_built(folder / f"{module.path.stem}.so", source, command, link)))

@@ -38,6 +38,10 @@ def check_kernels(seed: int) -> None:
     _seeds.set(seed)
 
 
+def is_checking() -> bool:
+    return _seeds.get() is not None
+
+
 def launch(kernel: Kernel, blocks: int, threads: int, args: Sequence[Any]) -> None:
     seed = _next_seed()
     library, fault = load_module(kernel.module, checked=seed >= 0), _Fault()

@@ -15,20 +15,48 @@ __global__ void mark_run_starts(const Index* indices, const Index* order, Index 
   }
 }
 
+constexpr int kColumns = 16;
+
+template <typename Sum, int kCount, typename T>
+__device__ __forceinline__ void add_columns(const T* values, const Index* order, Index start,
+                                            Index end, Index width, T* row) {
+  Sum sums[kCount];
+  const T* term = values + order[start] * width;
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) sums[k] = Sum(term[k]);
+  for (Index entry = start + 1; entry < end; ++entry) {
+    term = values + order[entry] * width;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) sums[k] = Sum(sums[k] + Sum(term[k]));
+  }
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) row[k] = T(sums[k]);
+}
+
 // Adds up the rows of each run. One thread owns each sum and adds in the given order, without
-// atomics, so every rank that holds the same entries gets the same bits.
+// atomics, so every rank that holds the same entries gets the same bits. An item is `span` columns.
 template <typename T>
-__global__ void sum_runs(const T* values, const Index* order, const Index* starts, Index runs,
-                         Index nnz, Index width, T* sums) {
+__global__ void sum_runs(const T* __restrict__ values, const Index* order, const Index* starts,
+                         Index runs, Index nnz, Index width, Index span, T* __restrict__ sums) {
   using Sum = typename Accumulator<T>::type;
-  FOR_EACH_ITEM(i, runs * width) {
-    const Index run = i / width, column = i % width;
-    const Index end = run + 1 < runs ? starts[run + 1] : nnz;
-    Sum sum = Sum(values[order[starts[run]] * width + column]);
-    for (Index entry = starts[run] + 1; entry < end; ++entry) {
-      sum = Sum(sum + Sum(values[order[entry] * width + column]));
+  const Index items = (width + span - 1) / span;
+  FOR_EACH_ITEM(i, runs * items) {
+    const Index run = items == 1 ? i : i / items, first = (i - run * items) * span;
+    const Index last = first + span < width ? first + span : width;
+    const Index start = starts[run], end = run + 1 < runs ? starts[run + 1] : nnz;
+    const T* head = values + order[start] * width;
+    T* row = sums + run * width;
+    if (end == start + 1) {
+      for (Index column = first; column < last; ++column) row[column] = head[column];
+      continue;
     }
-    sums[i] = T(sum);
+    Index column = first;
+    for (; column + kColumns <= last; column += kColumns) {
+      add_columns<Sum, kColumns>(values + column, order, start, end, width, row + column);
+    }
+    for (; column < last; ++column) {
+      add_columns<Sum, 1>(values + column, order, start, end, width, row + column);
+    }
   }
 }
 

@@ -104,7 +104,7 @@ BUILTIN = _Builtin(
             "ranks_per_node": (2, 3, 1, 8),
             **_POLL,
         },
-        "sparse_all_reduce": {"algorithm": ("all_gather", "index_range"), **_POLL},
+        "sparse_all_reduce": {"algorithm": ("all_gather", "index_range", "auto"), **_POLL},
         "send_recv": {"any_source": (False, True)},
     },
     refuses_invalid=True,

@@ -119,6 +119,14 @@ INSTANTIATE(BFloat16)
 
 static void thread_main() {
   kernel->call(values);
+  // Unchecked, threads that never wait for one another run as a plain loop on one fiber.
+  while (!is_checked() && !ready.empty() && threads[ready.back()].state == State::kNew) {
+    Thread& done = threads[now.thread];
+    done.state = State::kReturned;
+    threads[now.thread = ready.back()].stack = done.stack;
+    ready.pop_back();
+    kernel->call(values);
+  }
   pause_as(State::kReturned);
 }
 
@@ -133,7 +141,8 @@ static void run_ready_threads() {
     accesses.stack = thread.stack;
     switch_context(&scheduler, &thread.context);
     accesses.settle();
-    if (thread.state == State::kReturned) stacks.give_back(thread.stack);
+    const Thread& last = threads[now.thread];
+    if (last.state == State::kReturned) stacks.give_back(last.stack);
   }
 }
 
