@@ -18,7 +18,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Both end a job that has run for this many seconds.
 export MPIEXEC_TIMEOUT ?= 1800
 
-.PHONY: report soak test test-torch lint kernels wheel-check install
+.PHONY: report soak test test-torch test-browser lint kernels wheel-check install
 
 # 100 cases of each op in each world, or on a slow machine as many as fit in the time.
 report: install
@@ -36,6 +36,11 @@ test-torch:
 	$(MAKE) install VENV=$(VENV)-torch EXTRAS=mpich,torch PINS="$(TORCH)"
 	$(abspath $(VENV))-torch/bin/pytest tests/pytorch examples/test_dtensor_op.py \
 	  --junitxml=$(OUT)/junit-torch.xml $(ARGS)
+
+# Needs Chromium, on PATH or named in CHROMIUM.
+test-browser:
+	$(MAKE) install VENV=$(VENV)-browser EXTRAS=mpich,browser
+	$(abspath $(VENV))-browser/bin/pytest tests/browser --junitxml=$(OUT)/junit-browser.xml $(ARGS)
 
 lint: install
 	$(RUN) ruff check .

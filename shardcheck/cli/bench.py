@@ -68,6 +68,7 @@ def _records(ops: Sequence[Op], contenders: Sequence[Contender], sweep: Sweep) -
 
 
 def _guarded(op: Op, contenders: Sequence[Contender], sweep: Sweep, ranks: int) -> Iterator[Record]:
+    contenders = [one for one in contenders if op.name in one.subject.functions]
     alone = [one.name for one in contenders] == ["builtin"] and not (sweep.sizes or sweep.dtypes)
     try:
         if op.name != _WITH_OWN_BASELINES or not alone:

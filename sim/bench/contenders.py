@@ -41,8 +41,10 @@ class Contender:
 
     def why_not(self, op: Op, dtype: str, device: str) -> str | None:
         subject = self.subject
-        if op.name not in subject.functions:
-            return f"it has no {op.label}"
+        if (self._spec, op.name) == ("torch-gloo", "all_gather_v"):
+            return "Gloo refuses parts of different sizes"
+        if subject._contract.must_recur and self._spec not in _FORMS:
+            return "your own ops on DTensors can be checked, but not timed"
         if subject._contract.is_host_only and device != "host":
             return "it runs on the host device alone"
         if op.operands and dtype not in op.dtypes_in(Space(dtypes=subject.dtypes or [dtype])):

@@ -68,8 +68,6 @@ def _dense_form(op: str, operands: Sequence[Any], out: Any, args: Mapping[str, A
     if op == "gather":
         parts = list(y.tensor_split(group.size())) if group.rank() == 0 else None
         return Form(partial(dist.gather, x, parts), out)
-    if op == "all_gather_v":
-        return Form(partial(dist.all_gather, list(y.split(args["counts"])), x), out)
     if op == "reduce_scatter_v":
         return Form(partial(dist.reduce_scatter, y, list(x.split(args["counts"]))), out)
     return Form(partial(getattr(gloo_calls, op), group, x, out=y, **args), out)

@@ -29,20 +29,15 @@ def test_each_subject_is_timed_on_the_same_work(capsys):
     assert printed.out.count("% of memory bandwidth") == 6
     assert "say nothing of a GPU" in printed.err
     page = Path("out/report.html").read_text()
-    assert (page.count("tokens=16 H=256"), "No result here comes from a GPU" in page) == (1, True)
+    assert (page.count("tokens=16 H=256"), "No result here comes from a GPU" in page) == (3, True)
     assert (main(["report", "out"]), Path("out/report.html").read_text()) == (0, page)
 
 
 def test_a_fast_wrong_answer_is_a_finding(monkeypatch):
     monkeypatch.setattr(expert_ffn, "moe_expert_ffn_wint2", lambda x, totals, **weights: x)
-    assert main(["bench", "--device", "host"]) == 1
+    assert main(["bench", "moe_expert_ffn_wint2", "--device", "host"]) == 1
     assert [point["status"] for point in records()] == ["wrong", "pass", "pass"] * 2
     assert "2 findings" in Path("out/report.html").read_text()
-
-
-def test_an_op_without_a_benchmark_is_bad_usage(capsys):
-    assert main(["bench", "barrier"]) == 2
-    assert "barrier has no benchmark" in capsys.readouterr().err
 
 
 def test_calls_take_turns_and_get_their_own_median(monkeypatch):

@@ -3,16 +3,20 @@
 import ast
 import functools
 import inspect
+import os
 import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from fake_cupy import FakeCupy, Stream
 
 import shardcheck as sc
+from shardcheck.gpu import cuda_aware
+from shardcheck.gpu.call import Call
 from shardcheck.gpu.devices import get_device, strict
 from shardcheck.gpu.devices.cuda import CudaDevice
 from shardcheck.gpu.devices.machine_code import (
@@ -23,6 +27,7 @@ from shardcheck.gpu.devices.machine_code import (
 )
 from shardcheck.gpu.devices.nvrtc import ARCHITECTURES, compile_cubin
 from shardcheck.gpu.devices.sources import KERNEL_FOLDER, MODULES, MOE_MMA, Kernel, Module
+from shardcheck.gpu.work import Work
 
 compiled = functools.cache(compile_cubin)
 SOURCES = sorted(Path(sc.gpu.__file__).parent.rglob("*.py"))
@@ -183,3 +188,32 @@ def test_the_self_test_runs_before_the_first_kernel_that_needs_it(fake, monkeypa
     fake.cuda.Device = lambda: SimpleNamespace(compute_capability="75")
     with pytest.raises(sc.Unsupported, match="needs sm_80, not sm_75"):
         CudaDevice().launch(kernel, 1, 128)
+
+
+@pytest.mark.real_mpi
+def test_only_a_real_library_that_says_so_is_given_gpu_buffers(world):
+    def rank(comm):
+        answers = []
+        for switch in ("1", "0", ""):
+            cuda_aware._library_is_aware.cache_clear()
+            with mock.patch.dict(os.environ, {cuda_aware.SWITCH: switch}):
+                answers.append(cuda_aware.takes_gpu_buffers(comm))
+        return answers
+
+    # PyPI's MPICH and Open MPI are built without CUDA.
+    assert sc.run_ranks(rank, 1, world=world) == [[world == "mpi", False, False]]
+
+
+def test_a_direct_buffer_is_handed_over_once_its_stream_is_drained(fake, monkeypatch):
+    monkeypatch.setattr("shardcheck.gpu.devices.cuda.takes_gpu_buffers", lambda comm: True)
+    device = CudaDevice()
+
+    def rank(comm):
+        x, y = (np.zeros(3, np.int8).view(fake.ndarray) for _ in "xy")
+        fake.streams[-1].queued.append(lambda: x.fill(7))
+        with sc.gpu.Group(comm) as group:
+            call = Call(group, "shift")
+            Work(call, call.exchange([(0, x)], [(0, y)], device)).wait()
+        return y.tolist()
+
+    assert (sc.run_ranks(rank, 1), fake.pinned) == ([[7, 7, 7]], [])

@@ -1,9 +1,13 @@
 """The main job: every op of the implementation against the reference, in both worlds."""
 
+import numpy as np
 import pytest
 
 import shardcheck as sc
 from shardcheck.gpu import call
+from shardcheck.gpu.coalesce import coalesce
+from shardcheck.gpu.collectives import algorithms
+from shardcheck.gpu.devices import get_device
 from shardcheck.sim.ops import OPS
 
 COLLECTIVES = list(OPS)[: list(OPS).index("reshard")]
@@ -26,3 +30,22 @@ def test_more_ranks(op, device):
 def test_arrays_longer_than_one_message(op, device, monkeypatch):
     monkeypatch.setattr(call, "MESSAGE_BYTES", 101)
     assert sc.check(op, device=device, ranks=3, examples=30).cases == 30
+
+
+@pytest.mark.parametrize(
+    ("op", "options"), [("all_reduce", {"algorithm": "direct"}), ("reduce_scatter_v", {})]
+)
+def test_parts_longer_than_one_piece(op, options, device, monkeypatch):
+    monkeypatch.setattr(algorithms, "PIECE_BYTES", 200)
+    assert sc.check(op, device=device, ranks=3, examples=30, **options).cases == 30
+
+
+@pytest.mark.parametrize("width", [1, 17, 150])
+def test_kernels_as_plain_loops_give_the_bits_of_checked_ones(width):
+    rng, host = np.random.default_rng(0), get_device("host")
+    x = sc.SparseTensor((9, 40, width), rng.integers(9, size=(2, 200)), rng.random((200, width)))
+    plain, (checked,) = coalesce(host, [x]), sc.run_ranks(lambda comm: coalesce(host, [x]), 1)
+    dense = np.zeros(x.shape)
+    np.add.at(dense, tuple(x.indices), x.values)
+    assert np.array_equal(plain.values, dense[tuple(plain.indices)])
+    assert np.array_equal(plain.values, checked.values)

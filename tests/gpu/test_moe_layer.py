@@ -89,7 +89,7 @@ def test_each_row_crosses_once_to_each_rank_of_its_expert():
 
 
 def test_arguments_that_no_mesh_fits_are_bad_usage():
-    with pytest.raises(sc.InputError, match="no mesh that may be drawn fits"):
+    with pytest.raises(sc.InputError, match="no case can be drawn"):
         sc.check("moe_dispatch", mesh="3", sub_mesh_size=[2], examples=2)
 
 

@@ -136,3 +136,13 @@ def test_torch_means_by_each_of_our_ops_what_we_do(op):
 def test_torch_needs_real_processes():
     with pytest.raises(sc.InputError, match="cannot run in the sim world"):
         sc.check("all_reduce", "torch-gloo", world="sim")
+
+
+@pytest.mark.long_command(
+    *(*SHARDCHECK, "bench", "--ranks", 2, "--sizes", "20K", "--time", 0.001),
+    *("--subject", "torch-gloo", "--subject", "torch-dtensor"),
+)
+def test_both_are_benchmarked_and_verified(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [r["op"] for r in records() if r["status"] != "pass"] == ["all_gather_v"]
+    assert len(records()) == 14 + len(CALLS)

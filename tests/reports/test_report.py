@@ -55,8 +55,9 @@ def test_the_report_shows_a_run_and_needs_no_network():
     cells = [name for name in page.values("class") if re.match(r"rank\b", name)]
     assert ["blamed" in name for name in cells] == [False] * 5 + [True]
     assert all(source.startswith("data:") for source in page.values("src"))
-    (link,) = [link for link in page.values("href") if not link.startswith(("#", "data:"))]
-    assert Path("out", link).samefile(Path("a", finding.case))
+    links = [link for link in page.values("href") if not link.startswith(("#", "data:"))]
+    for link, file in zip(links, (finding.trace, finding.case, finding.repro), strict=True):
+        assert Path("out", link).samefile(Path("a", file))
 
 
 def test_text_from_subjects_stays_text(tmp_path):
@@ -72,9 +73,11 @@ def test_text_from_subjects_stays_text(tmp_path):
         worst_ratio=0.5,
         drawn={group: {text: 1} for group in ("mesh", "dtype", text)},
     )
-    records = [record, dataclasses.replace(record, status="unsupported")]
+    about = dict.fromkeys(("workload", "dtype", "algorithm", "hardware", "commit"), text)
+    point = dataclasses.replace(record, kind="bench", status="pass", seconds=1, bytes=1, **about)
+    records = [record, dataclasses.replace(record, status="unsupported"), point]
     page = Page(write_report([(tmp_path, records)], tmp_path))
-    assert "script" not in [tag for tag, _ in page.tags]
+    assert [tag for tag, _ in page.tags].count("script") == 1
     assert page.text.count(text) > 10
     assert not any(link.startswith("javascript") for link in page.values("href"))
     assert "$\\frac{$" in page.charts()[0]

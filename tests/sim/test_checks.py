@@ -96,7 +96,7 @@ def reuses_its_send_buffer(comm, x, reduce):
         (ignores_fortran_order, {}, "expected", 1),
         (drops_nan, {"reduce": "max", "dtypes": "float32"}, "expected nan", 2),
         (goes_through_float64, {"reduce": "max", "dtypes": "int64"}, "expected", 1),
-        (reuses_its_send_buffer, {"reduce": "sum", "dtypes": "int32"}, "expected", 2),
+        (reuses_its_send_buffer, {"reduce": "sum", "dtypes": "int32"}, "buffer changed", 2),
     ],
 )
 def test_fault_is_caught_shrunk_and_replayed(function, settings, cause, ranks):

@@ -1,0 +1,74 @@
+import dataclasses
+import sys
+from pathlib import Path
+
+import pytest
+from commands import ROOT, records
+
+import shardcheck as sc
+from shardcheck.cli import main
+from shardcheck.schema.results import rewrite_records
+
+POINT = sc.Record(
+    *("all_reduce", "mine", "mpi", "host", "pass"),
+    kind="bench", ranks=2, bytes=1024, workload="float32 1 KiB", hardware="A",
+    cases=25, seconds=1e-3, spread=0.2, control_seconds=1e-4,
+)
+
+
+def check(op, status="pass", **fields):
+    return sc.Record(op, "mine", "sim", "host", status, cases=1, **fields)
+
+
+@pytest.fixture
+def compare(capsys):
+    def compare(old, new):
+        rewrite_records(Path("old"), old)
+        rewrite_records(Path("new"), new)
+        status, printed = main(["report", "new", "--baseline", "old"]), capsys.readouterr()
+        labels = [line.split()[0] for line in printed.out.splitlines()[:-3]]
+        return status, labels, printed.err
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "labels", "warning"),
+    [
+        ({"seconds": 2e-3}, 1, ["SLOWER"], ""),
+        ({"seconds": 2e-3, "control_seconds": None}, 1, ["SLOWER"], ""),
+        ({"seconds": 1.3e-3}, 0, [], ""),
+        ({"control_seconds": 3e-5}, 0, [], ""),
+        ({"seconds": 2e-3, "spread": 2.0}, 0, [], ""),
+        ({"seconds": 2e-3, "control_seconds": 2e-4}, 0, [], "so was the machine"),
+        ({"seconds": 4e-4}, 0, ["FASTER"], ""),
+        ({"hardware": "B"}, 0, [], "the hardware differs: A in the baseline, B now"),
+        ({"seconds": 2e-3, "ranks": 4}, 0, [], "not timed again"),
+        ({"seconds": 1e-5, "status": "wrong"}, 1, ["NEW"], "not timed again"),
+    ],
+)
+def test_a_point(changes, status, labels, warning, compare):
+    got = compare([POINT], [dataclasses.replace(POINT, **changes)])
+    assert (got[:2], warning in got[2], bool(got[2])) == ((status, labels), True, bool(warning))
+
+
+def test_only_a_new_finding_is_a_regression(compare):
+    old = [check("a", "wrong", group="x"), check("b", "hang"), check("c", "error"), check("d")]
+    new = [check("a", "wrong", group="y"), check("b"), check("d", "wrong", known="reason")]
+    assert compare(old, new)[:2] == (0, ["FIXED", "UNCHECKED"])
+    assert compare(old, [*old, check("a", "wrong", group="z")])[:2] == (1, ["NEW"])
+    assert "1 new and 0 fixed findings" in Path("new/report.html").read_text()
+
+
+def test_a_baseline_without_records_is_bad_input(compare):
+    assert compare([], [POINT])[::2] == (2, "shardcheck: the baseline old has no records\n")
+
+
+@pytest.mark.long_command(
+    sys.executable, ROOT / "scenarios" / "regression.py", "cases", "moe_submesh*", "--out", "out"
+)
+def test_the_regression_scenario_gathers_cases_and_scenarios(done):
+    assert done.returncode == 0, done.stdout
+    scenarios = [r["op"] for r in records() if r["subject"] == "scenario"]
+    assert scenarios == ["cases", "moe_submesh_training"]
+    assert len(records()) - 2 == 2 * len(list((ROOT / "scenarios" / "cases").iterdir()))
