@@ -106,10 +106,11 @@ def _noise(*records: Record) -> float:
     return max(_LEAST_SLOWDOWN, 1 + _ERRORS * math.hypot(*errors))
 
 
-def _ratios(change: Change) -> tuple[float, float]:
-    """As timed, and with the machine's own change of speed taken out."""
+def _ratios(change: Change) -> list[float]:
+    """As timed, and with each of the machine's own changes of speed taken out."""
     was, now = change.old.control_seconds, change.new.control_seconds
-    return change.ratio, change.ratio * was / now if was and now else change.ratio
+    drifts = [now[kind] / was[kind] for kind in was if was[kind] and now.get(kind)]
+    return [change.ratio / drift for drift in (1, *drifts)]
 
 
 def _warnings(
@@ -119,7 +120,7 @@ def _warnings(
         was, now = (sorted({getattr(r, name) for r in run} - {None}) for run in (old, new))
         if was and now and was != now:
             yield f"the {name} differs: {'; '.join(was)} in the baseline, {'; '.join(now)} now"
-    if excused := sum(change.ratio > change.noise >= _ratios(change)[1] for change in changes):
+    if excused := sum(change.ratio > change.noise >= min(_ratios(change)) for change in changes):
         yield f"{excused} points are slower, but so was the machine at their time: run them again"
     if missing:
         yield f"{missing} benchmark points of the baseline were not timed again"

@@ -127,8 +127,8 @@ class Record:
     # In bytes a second.
     algorithm_bandwidth: float | None = None
     bus_bandwidth: float | None = None
-    # The median of fixed work that took turns with the subjects.
-    control_seconds: float | None = None
+    # The medians of fixed kinds of work that took turns with the subjects.
+    control_seconds: Mapping[str, float] = field(default_factory=dict)
     # What this subject must read and write, and the bytes a second that a copy reached.
     bytes_moved: int | None = None
     memory_bandwidth: float | None = None
@@ -307,7 +307,10 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys(("seconds", "worst_ratio"), _number),
     **dict.fromkeys(("workload", "dtype", "algorithm", "hardware", "software", "commit"), _text),
     **dict.fromkeys(("ranks", "bytes", "bytes_moved"), _count),
-    **dict.fromkeys(("spread", "memory_bandwidth", "control_seconds"), _number),
+    **dict.fromkeys(("spread", "memory_bandwidth"), _number),
+    "control_seconds": lambda value, name: {
+        kind: _number(seconds, name) for kind, seconds in of_type(value, dict, name).items()
+    },
     **dict.fromkeys(("algorithm_bandwidth", "bus_bandwidth"), _number),
     **dict.fromkeys(("version", "check", "group", "nearest", "known"), _text),
     "needs": lambda value, name: tuple(_text(item, name) for item in of_type(value, list, name)),

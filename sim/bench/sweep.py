@@ -25,7 +25,7 @@ from shardcheck.sim.bench.entries import Entry
 from shardcheck.sim.bench.ranks import RanksFailed
 from shardcheck.sim.bench.recipes import has_recipe, largest_size, sized_case
 from shardcheck.sim.bench.sparse import DEFAULT_TABLES, SparseWorkload, table_of_size
-from shardcheck.sim.bench.turns import Measured
+from shardcheck.sim.bench.turns import CONTROLS, Measured
 from shardcheck.sim.bench.workload import Workload
 from shardcheck.sim.ops.base import GroupOp, Op, Space
 from shardcheck.sim.ops.dense import DENSE_OPS
@@ -103,7 +103,7 @@ class Sweep:
     def _measure(self, workload: Workload, entries: list[Entry]) -> Iterator[Record]:
         """Drops from `entries` those that did not come back."""
         try:
-            *measured, control = workload.measure(entries, self.seconds, self.timeout)
+            measured = workload.measure(entries, self.seconds, self.timeout)
         except RanksFailed as failure:
             if len(entries) == 1:
                 fault = failure.fault
@@ -115,10 +115,14 @@ class Sweep:
             entries[:] = itertools.chain(*alone)
             yield from records
             return
-        for entry, one in zip(entries, measured, strict=True):
+        medians = [float(np.median(one.seconds)) for one in measured[len(entries) :]]
+        control = dict(zip(CONTROLS, medians, strict=True))
+        for entry, one in zip(entries, measured, strict=False):
             yield self._timed(entry, workload, one, control)
 
-    def _timed(self, entry: Entry, workload: Workload, one: Measured, control: Measured) -> Record:
+    def _timed(
+        self, entry: Entry, workload: Workload, one: Measured, control: dict[str, float]
+    ) -> Record:
         low, median, high = np.percentile(one.seconds, [25, 50, 75]).tolist()
         bandwidth, factor = workload.bytes / median, workload.bus_factor
         return dataclasses.replace(
@@ -128,7 +132,7 @@ class Sweep:
             spread=(high - low) / median,
             algorithm_bandwidth=bandwidth,
             bus_bandwidth=None if factor is None else bandwidth * factor,
-            control_seconds=float(np.median(control.seconds)),
+            control_seconds=control,
         )
 
     def _about(self, entry: Entry, workload: Workload, status: str, message: str | None) -> Record:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ import numpy as np
 from shardcheck.gpu.devices import Device
 
 _WARM_UPS, _FEWEST_ROUNDS, _MOST_ROUNDS, _LONGEST_BURST = 2, 9, 100, 10
-_LARGEST_CONTROL = 2**20
-_WORTH_A_SLEEP = 2e-3
+CONTROLS, _LARGEST_CONTROL = ("messages", "python"), 2**24
+_LONGEST_SLEEP = 5e-4
 
 
 class Trial(NamedTuple):
@@ -34,8 +33,8 @@ class Measured(NamedTuple):
 def time_in_turns(
     comm: Any, device: Device, trials: Sequence[Trial], size: int, seconds: float
 ) -> list[Measured]:
-    """Each trial gets about `seconds`. A last entry is for the control."""
-    trials = [*trials, _control(comm, size)]
+    """Each trial gets about `seconds`. The last entries are those of CONTROLS."""
+    seconds, trials = seconds * len(trials), [*trials, *_controls(comm, size)]
     problems: list[str | None] = [None] * len(trials)
 
     def one_round(number: int, burst: int) -> list[list[float]]:
@@ -50,7 +49,7 @@ def time_in_turns(
     for number in range(_WARM_UPS):
         start = time.perf_counter()
         one_round(number, 1)
-    fitting = int(seconds * (len(trials) - 1) / comm.bcast(time.perf_counter() - start))
+    fitting = int(seconds / comm.bcast(time.perf_counter() - start))
     # Short calls come in bursts, or they would be timed with their code out of the cache.
     burst = min(max(1, fitting // _FEWEST_ROUNDS), _LONGEST_BURST)
     rounds = min(max(_FEWEST_ROUNDS, fitting // burst), _MOST_ROUNDS)
@@ -81,18 +80,20 @@ def _sample(comm: Any, device: Device, trial: Trial) -> tuple[float, str | None]
     # Neither verifying nor spinning may take a core from a rank that is still being timed.
     everyone = comm.Ibarrier()
     while not everyone.Test():
-        os.sched_yield() if seconds < _WORTH_A_SLEEP else time.sleep(_WORTH_A_SLEEP / 10)
+        time.sleep(min(seconds / 20, _LONGEST_SLEEP))
     return seconds, trial.verify(returned)
 
 
-def _control(comm: Any, size: int) -> Trial:
-    """Work that no subject has a part in, which shows how fast the machine was."""
-    mine, theirs = np.ones((2, min(size, _LARGEST_CONTROL) + 1), np.uint8)
+def _controls(comm: Any, size: int) -> list[Trial]:
+    """Work that no subject has a part in. The cores' speed and nearness change by the second."""
+    mine, theirs = (np.ones(max(1, min(size, _LARGEST_CONTROL) // 8), np.int32) for _ in range(2))
 
-    def call() -> None:
+    def swap() -> None:
         for _ in range(2):
             comm.Sendrecv(mine, (comm.rank + 1) % comm.size, 0, theirs, (comm.rank - 1) % comm.size)
-            np.add(mine, theirs, out=theirs)
-            sorted(range(200), key=lambda number: -number)
+            np.add(mine, theirs, out=mine)
 
-    return Trial(call)
+    def compute() -> None:
+        sorted(range(500), key=lambda number: -number)
+
+    return [Trial(swap, lambda: mine.fill(1)), Trial(compute)]

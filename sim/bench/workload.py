@@ -26,7 +26,7 @@ class Workload(ABC):
 
     @abstractmethod
     def measure(self, entries: Sequence[Entry], seconds: float, timeout: float) -> list[Measured]:
-        """One for each entry, and the control's. Raises RanksFailed."""
+        """One for each entry, and then the controls'. Raises RanksFailed."""
 
 
 class SelfVerifying(Workload):

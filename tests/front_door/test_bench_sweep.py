@@ -105,11 +105,13 @@ def test_subjects_take_turns_and_the_slowest_rank_counts(monkeypatch):
     # The other rank always takes 2 s.
     comm = SimpleNamespace(
         **dict.fromkeys(("Barrier", "Sendrecv"), lambda *_: None),
-        rank=0, size=2, bcast=lambda value: value,
+        rank=0,
+        size=2,
+        bcast=lambda value: value,
         Ibarrier=lambda: SimpleNamespace(Test=lambda: True),
         allgather=lambda mine: [mine, mine if isinstance(mine, list) else np.full_like(mine, 2)],
     )
     device = SimpleNamespace(synchronize=lambda: None)
-    a, b, _ = turns.time_in_turns(comm, device, [taking("a", 1), taking("b", 3)], 8, 1)
+    a, b, *_ = turns.time_in_turns(comm, device, [taking("a", 1), taking("b", 3)], 8, 1)
     assert (a.seconds, b.seconds) == ([2] * 9, [3] * 9)
     assert {"".join(order[i : i + 2]) for i in range(0, 22, 2)} == {"ab", "ba"}

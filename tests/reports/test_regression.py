@@ -11,8 +11,15 @@ from shardcheck.schema.results import rewrite_records
 
 POINT = sc.Record(
     *("all_reduce", "mine", "mpi", "host", "pass"),
-    kind="bench", ranks=2, bytes=1024, workload="float32 1 KiB", hardware="A",
-    cases=25, seconds=1e-3, spread=0.2, control_seconds=1e-4,
+    kind="bench",
+    ranks=2,
+    bytes=1024,
+    workload="float32 1 KiB",
+    hardware="A",
+    cases=25,
+    seconds=1e-3,
+    spread=0.2,
+    control_seconds={"a": 1, "b": 1},
 )
 
 
@@ -36,11 +43,11 @@ def compare(capsys):
     ("changes", "status", "labels", "warning"),
     [
         ({"seconds": 2e-3}, 1, ["SLOWER"], ""),
-        ({"seconds": 2e-3, "control_seconds": None}, 1, ["SLOWER"], ""),
+        ({"seconds": 2e-3, "control_seconds": {}}, 1, ["SLOWER"], ""),
         ({"seconds": 1.3e-3}, 0, [], ""),
-        ({"control_seconds": 3e-5}, 0, [], ""),
+        ({"control_seconds": {"a": 0.3}}, 0, [], ""),
         ({"seconds": 2e-3, "spread": 2.0}, 0, [], ""),
-        ({"seconds": 2e-3, "control_seconds": 2e-4}, 0, [], "so was the machine"),
+        ({"seconds": 2e-3, "control_seconds": {"a": 1, "b": 2}}, 0, [], "so was the machine"),
         ({"seconds": 4e-4}, 0, ["FASTER"], ""),
         ({"hardware": "B"}, 0, [], "the hardware differs: A in the baseline, B now"),
         ({"seconds": 2e-3, "ranks": 4}, 0, [], "not timed again"),
