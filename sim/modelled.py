@@ -23,7 +23,7 @@ from shardcheck.sim.worlds.simulated.world import Simulation
 
 @Collective
 def bare_sum(call: Call, flat: Array, algorithm: str, ranks_per_node: int) -> Steps[None]:
-    """The algorithm alone. `all_reduce` first spends ceil(log2 ranks) latencies on its checks."""
+    """The algorithm alone. `all_reduce` first has the ranks compare their arguments."""
     call.adopt(flat)
     yield from all_reduce_into(call, flat, flat, "sum", algorithm, ranks_per_node)
 

@@ -2,7 +2,6 @@ import fake_nccl
 import pytest
 
 import shardcheck as sc
-from shardcheck.gpu.devices import resolve_device
 from shardcheck.sim.subjects.nccl import subject
 
 NCCL = subject()
@@ -21,8 +20,8 @@ def test_it_passes_on_a_gpu_and_says_what_it_lacks_elsewhere():
     def check():
         return sc.check("all_reduce", "nccl", ranks=1, examples=5)
 
-    if resolve_device("auto") == "cuda":
+    if NCCL._contract.version():
         assert check().cases == 5
     else:
-        with pytest.raises(sc.Unsupported, match="nccl needs a GPU for each rank"):
+        with pytest.raises(sc.Unsupported, match=r"nccl needs a GPU for each rank|cannot load NCCL"):
             check()
