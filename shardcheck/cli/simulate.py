@@ -131,6 +131,12 @@ def _lines(record: Record, found: Exploration) -> list[str]:
         details += [record.evidence.call, *record.remarks(), f"replay: {record.replay}"]
     elif faults := str(found.first.order.faults):
         details.append(f"injected under seed {record.seed}: {faults}")
+        calls = found.first.calls
+        details += [
+            f"rank {rank} did not die: it made only {calls[rank]} calls"
+            for rank, call in found.first.order.faults.deaths.items()
+            if calls[rank] < call
+        ]
     if record.modelled_seconds is not None:
         details.append(f"modelled time: {record.modelled_seconds:.6g} s, not a measurement")
         links = list(record.link_bytes.items())

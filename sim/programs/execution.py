@@ -12,15 +12,16 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
-from shardcheck.sim.programs.clocks import install_clocks
+from shardcheck.sim.programs.clocks import Clocks
 from shardcheck.sim.programs.isolation import Isolation
 from shardcheck.sim.programs.orders import Order, Run
 from shardcheck.sim.programs.stand_in import StandIn
 from shardcheck.sim.programs.streams import Capture, Input
+from shardcheck.sim.programs.watcher import Watcher
 from shardcheck.sim.worlds.base import (
     DEFAULT_TIMEOUT,
     Job,
@@ -28,7 +29,6 @@ from shardcheck.sim.worlds.base import (
     Stall,
     frames_from,
     is_users_own,
-    short_path,
 )
 from shardcheck.sim.worlds.simulated.network import Conditions
 from shardcheck.sim.worlds.simulated.scheduler import Patience
@@ -39,7 +39,6 @@ TICKS, RUNNING, READING = range(3)
 STALL_SIGNAL = signal.SIGUSR2
 # So many polls in so few seconds leave no room for other work between them.
 _SPINNING = Patience(polls=100_000, seconds_for_those=5.0, seconds=DEFAULT_TIMEOUT)
-_WATCH_SECONDS = 10.0
 
 
 class Execution:
@@ -61,7 +60,8 @@ class Execution:
         for name, capture in self._captures.items():
             setattr(sys, name, stream := capture.as_text(getattr(sys, name)))
             setattr(sys, f"__{name}__", stream)
-        self._input = Input(kept_input, lambda is_reading: board.__setitem__(READING, is_reading))
+        on_wait = partial(board.__setitem__, READING)
+        self._input, self._clocks = Input(kept_input, on_wait), Clocks(order.clock_rate, on_wait)
         sys.argv = [str(program.script), *program.args]
         sys.path.insert(0, str(program.script.resolve().parent))
         self._mpi.install()
@@ -80,11 +80,13 @@ class Execution:
         tracer = self._simulation.network.tracer
         assert tracer
         tracer.on_event = self._tick
-        install_clocks(self._order.clock_rate)
+        self._clocks.install()
         self._defer_exit_handlers()
         signal.signal(STALL_SIGNAL, self._report_stall)
         if self._order.watched is not None:
-            sys.settrace(self._watcher(self._order.watched))
+            watcher = Watcher(self._simulation.ranks[self._order.watched])
+            tracer.on_event = lambda: self._tick() or watcher.look_at_newest_call()  # type: ignore[func-returns-value]
+            sys.settrace(watcher.step)
         self._finish(self._simulation.finish())
 
     def _tick(self) -> None:
@@ -153,26 +155,6 @@ class Execution:
 
         atexit.register = register
 
-    def _watcher(self, number: int) -> Any:
-        rank, end = self._simulation.ranks[number], monotonic() + _WATCH_SECONDS
-        previous = ""
-
-        def step(frame: FrameType, event: str, arg: Any) -> Any:
-            nonlocal previous
-            if monotonic() > end:
-                return sys.settrace(None)
-            if self._mpi.running != number or not is_users_own(frame.f_code.co_filename):
-                return None
-            for transfer in rank.open_transfers:
-                if loan := transfer.changed_loan():
-                    rank.halt(transfer.changed_buffer(loan, f"at {previous}"))
-            now = (frame.f_back or frame) if event == "return" else frame
-            if is_users_own(now.f_code.co_filename):
-                previous = f"{short_path(now.f_code.co_filename)}:{now.f_lineno}"
-            return step
-
-        return step
-
     def _report_stall(self, number: int, frame: FrameType | None) -> None:
         tracer = self._simulation.network.tracer
         assert tracer
@@ -200,6 +182,7 @@ class Execution:
             {rank: list(origins) for rank, origins in tracer.poisoners.items()},
             [rank.calls for rank in simulation.ranks.values()],
             tracer.digest,
+            self._clocks.were_read,
         )
         if network.costs:
             links = dict(network.costs.link_bytes)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from shardcheck.schema.errors import InputError
 from shardcheck.sim.diagnosis import Fault, diagnose, left_over
 from shardcheck.sim.programs.orders import Order, Program, Run
 from shardcheck.sim.programs.races import RaceFinder, choices_of, differing_choices
@@ -111,6 +112,11 @@ class Explorer:
         again = _fault_of(self._again(run))
         if not again or again.check != fault.check:
             return dataclasses.replace(found, confirmed=False)
+        if _fault_of(self._again(passed)):
+            raise InputError(
+                f"schedule {passed.order.schedule.seed} passes once and then fails, so the script "
+                f"cannot be run again; look for a file that it leaves behind: {fault.message}"
+            )
         message = f"race: {fault.message}; schedule {passed.order.schedule.seed} passes"
         causes = [text for _, text in differing_choices(passed, run)] + _open_requests(run, fault)
         fault = _noted(dataclasses.replace(fault, message=message), *causes)
@@ -128,7 +134,7 @@ def _noted(fault: Fault, *notes: str) -> Fault:
 def _open_requests(run: Run, fault: Fault) -> list[str]:
     """A rank that raises may have read a receive buffer too early."""
     return [
-        f"on rank {rank}, {origin.call} at {origin.line} was still open: its buffer held poison"
+        f"on rank {rank}, {origin.call} at {origin.line} was open, so its buffer was not valid"
         for rank, text in run.outcome.leftovers
         for origin in run.poisoners.get(rank, ())
         if rank in fault.blamed[:1] and text.endswith(f"{origin.call} at {origin.line}")

@@ -32,6 +32,7 @@ class Order:
     schedule: Schedule
     faults: Faults = field(default_factory=Faults)
     shows_output: bool = False
+    # 0 gives each rank a clock that no schedule can change.
     clock_rate: float = 1.0
     # A rank to follow line by line, to find where it writes to a buffer that it has lent.
     watched: int | None = None
@@ -47,5 +48,6 @@ class Run:
     poisoners: Mapping[int, Sequence[Origin]] = field(default_factory=dict)
     calls: Sequence[int] = ()
     trace_hash: str | None = None
+    has_read_a_clock: bool = False
     modelled_seconds: float | None = None
     link_bytes: Mapping[tuple[int, int], int] = field(default_factory=dict)

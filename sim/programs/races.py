@@ -46,7 +46,17 @@ class RaceFinder:
             if again.outcome.results.keys() == original.outcome.results.keys():
                 self._noisy |= _differences(original, again)
                 places -= self._noisy
+        if places and (earlier.has_read_a_clock or later.has_read_a_clock):
+            self._noisy |= self._from_times(earlier, later, places)
+            places -= self._noisy
         return self._explain(earlier, later, places) if places else None
+
+    def _from_times(self, earlier: Run, later: Run, places: set[_Place]) -> set[_Place]:
+        """Such as which rank was slowest: the schedule decides it, but only through the clocks."""
+        still = [self._repeat(run, clock_rate=0.0) for run in (earlier, later)]
+        if any(_extent(a) != _extent(b) for a, b in zip(still, (earlier, later), strict=True)):
+            return set()
+        return places - _differences(*still)
 
     def _repeat(self, run: Run, **changes: object) -> Run:
         return self._run(dataclasses.replace(run.order, shows_output=False, **changes))  # type: ignore[arg-type]
@@ -103,6 +113,10 @@ def _told(choice: Choice, other: Choice | None = None) -> str:
     origin = choice.origin
     who = "it" if other and other.origin == origin else f"{origin.call} at {origin.line}"
     return f"{who} {choice.answer}" + f" {choice.times} times" * (choice.times > 1)
+
+
+def _extent(run: Run) -> object:
+    return run.outcome.results.keys(), {key: len(lines) for key, lines in run.printed.items()}
 
 
 def _differences(a: Run, b: Run) -> set[_Place]:

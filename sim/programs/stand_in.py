@@ -81,7 +81,8 @@ class StandIn(ModuleType):
         return self.Query_thread()
 
     def Query_thread(self) -> int:
-        return CONSTANTS["THREAD_FUNNELED"]
+        """As real libraries say, though a call from a second thread ends the run."""
+        return CONSTANTS["THREAD_MULTIPLE"]
 
     def Is_thread_main(self) -> bool:
         return threading.current_thread() is threading.main_thread()

@@ -6,6 +6,7 @@ import bdb
 import contextvars
 import functools
 import os
+import re
 import sysconfig
 import traceback
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ from typing import Any, Literal
 from shardcheck.schema.errors import Unsupported
 from shardcheck.schema.record import Status
 from shardcheck.schema.timeline import Timeline
+from shardcheck.sim.worlds.calls.lacking import REMEDY
 
 DEFAULT_TIMEOUT = 20.0
 _HARNESS = str(Path(__file__).parent.parent)
@@ -26,6 +28,7 @@ _DEVICES = str(_LIBRARY / "devices")
 _FRONT_DOOR = str(Path(_HARNESS).with_name("api.py"))
 _IMPORTER = "<frozen importlib"
 _TORCH_TABLE = "/torch/testing/_internal/"
+_REFUSED_BY_MPI4PY = re.compile(r"mpi4py\.MPI\.\w*[cC]omm.*Simulated|Simulated\w+ to mpi4py")
 _MOST_FRAMES = 6
 _MOST_CHARACTERS = 2000
 _home: str | None = None
@@ -78,6 +81,9 @@ class Failure:
             return cls(
                 "unsupported", "TypeError", f"mpi4py refuses shardcheck's requests: {remedy}"
             )
+        if isinstance(error, TypeError) and _REFUSED_BY_MPI4PY.search(text):
+            cause = f"compiled code refuses a simulated communicator ({text}){REMEDY}"
+            return cls("unsupported", "TypeError", cause)
         if isinstance(error, NotImplementedError):
             return cls("declined", *details)
         return cls("value_error" if isinstance(error, ValueError) else "error", *details)
@@ -104,7 +110,7 @@ class Pending:
     def __str__(self) -> str:
         who = name_ranks(self.peers) if self.peers else "any rank"
         if self.kind == "collective":
-            return f"{who} to call {self.call}"
+            return f"{who} to call {self.call}" if self.peers else "the ranks to agree"
         tag = "any tag" if self.tag is None else f"tag {self.tag}"
         if self.kind == "send":
             return f"{who} to receive its message ({tag})"

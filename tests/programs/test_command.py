@@ -97,3 +97,19 @@ def test_a_cluster_gives_a_modelled_time_and_the_bytes_on_each_link(capfd):
     assert record["modelled_seconds"] == pytest.approx(5e-6 + 1e6 / 50e9)
     assert (record["link_bytes"], printed.out) == ({"node 0 to node 1": 10**6}, "False\n")
     assert "modelled time" in printed.err
+
+
+def test_a_death_that_is_never_reached_is_said_to_be_so(capfd):
+    assert main(["simulate", "-n", "2", "--fault", "die=1@50", script("comm.Barrier()")]) == 0
+    assert "rank 1 did not die" in capfd.readouterr().err
+
+
+def test_a_script_that_cannot_run_twice_is_no_race(capfd):
+    assert main(["simulate", "-n", "1", script("import os\nos.mkdir('results')")]) == 2
+    assert "cannot be run again" in capfd.readouterr().err
+
+
+def test_a_sleep_takes_no_time_but_the_clocks_count_it(capfd):
+    job = script("import time\nt = MPI.Wtime()\ntime.sleep(1e6)\nprint(round(MPI.Wtime() - t, -3))")
+    assert main(["simulate", "-n", "1", "--schedules", "1", job]) == 0
+    assert capfd.readouterr().out == "1000000.0\n"

@@ -23,5 +23,7 @@ def test_it_passes_on_a_gpu_and_says_what_it_lacks_elsewhere():
     if NCCL._contract.version():
         assert check().cases == 5
     else:
-        with pytest.raises(sc.Unsupported, match=r"nccl needs a GPU for each rank|cannot load NCCL"):
+        with pytest.raises(
+            sc.Unsupported, match=r"nccl needs a GPU for each rank|cannot load NCCL"
+        ):
             check()

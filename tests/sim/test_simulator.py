@@ -70,6 +70,13 @@ def test_a_call_that_it_lacks_is_unsupported_and_no_finding():
         sc.run_ranks(lambda comm: comm.rank or comm.Send_init(b"", 0), 2)
 
 
+def test_the_library_s_own_class_refusing_a_simulated_comm_is_no_finding():
+    from mpi4py import MPI
+
+    with pytest.raises(sc.Unsupported, match="use the mpi world"):
+        sc.run_ranks(lambda comm: MPI.Comm.Compare(comm, comm), 1)
+
+
 def test_a_request_class_imported_by_name_is_unsupported_and_no_finding():
     from mpi4py.MPI import Request
 

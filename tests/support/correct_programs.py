@@ -184,6 +184,27 @@ def prints_times(comm):
 
 
 @correct
+def prints_the_slowest_rank(comm):
+    start = MPI.Wtime()
+    comm.Barrier()
+    print(np.argmax(comm.allgather(MPI.Wtime() - start)))
+
+
+@correct
+def sleeps_by_the_calendar(comm):
+    start, wall = time.monotonic(), datetime.datetime.now()
+    time.sleep(0.03)
+    assert min(time.monotonic() - start, (datetime.datetime.now() - wall).total_seconds()) >= 0.029
+
+
+@correct
+def shares_one_array_between_blocks_that_lie_apart(comm):
+    x = np.arange(8.0)
+    comm.Alltoallv([x, [1] * 4, [0, 2, 4, 6], MPI.DOUBLE], [x, [1] * 4, [1, 3, 5, 7], MPI.DOUBLE])
+    assert x[1::2].tolist() == [2 * comm.rank] * 4
+
+
+@correct
 def prints_coin_tosses(comm):
     for _ in range(3):
         print(random.random() < 0.5, np.random.randint(2), np.random.default_rng().random())

@@ -218,6 +218,11 @@ def too_long_for_irecv(comm):
         comm.irecv(source=0).wait()  # named
 
 
+@fault("Exception", "the buffers of Allreduce overlap", range(4))
+def forgets_in_place(comm):
+    comm.Allreduce(x := np.ones(2), x)  # named
+
+
 @fault("type", "sends 2 x int64 in Send", [0, 1], ranks=2)
 def mistyped(comm):
     if comm.rank == 0:
@@ -265,9 +270,10 @@ def clears_a_receive_buffer(comm):
 def two_receives_share_a_buffer(comm):
     x = np.zeros(2)
     if comm.rank:
-        comm.Send(x, 0)
+        comm.Send(x + comm.rank, 0)
     else:
-        MPI.Request.Waitall([comm.Irecv(x, source) for source in (1, 2)])  # named
+        first = comm.Irecv(x, 1)  # named
+        MPI.Request.Waitall([first, comm.Irecv(x, 2)])  # named
 
 
 @fault("buffer", "the send buffer of Iallreduce", [2])
@@ -368,6 +374,14 @@ def reads_before_it_waits(comm):
     request = comm.Irecv(x, 0)  # named
     comm.Send(np.ones(1), 0)
     print(x)  # named
+    request.Wait()
+
+
+@fault("race", "reads the buffer of Iallreduce", [0], ranks=1, in_one_run=False)
+def tests_convergence_before_it_waits(comm):
+    residual = np.zeros(1)
+    request = comm.Iallreduce(np.ones(1), residual)  # named
+    print(abs(residual).max() < 1e-6)  # named
     request.Wait()
 
 

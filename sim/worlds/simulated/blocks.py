@@ -8,6 +8,9 @@ from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from shardcheck.gpu.devices.shapes import Hollow
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.worlds.calls.buffers import entries_in, message, parse
 from shardcheck.sim.worlds.calls.elements import Element
@@ -67,6 +70,11 @@ class Blocks(NamedTuple):
     def pieces(self) -> list[HostArray]:
         """The memory that the collective owns: not the gaps."""
         return [self.memory] if self.is_packed else list(map(self.block, range(len(self.sizes))))
+
+    def overlaps(self, other: Blocks) -> bool:
+        if not np.may_share_memory(self.memory, other.memory) or type(self.memory) is Hollow:
+            return False
+        return any(np.may_share_memory(a, b) for a in self.pieces() for b in other.pieces())
 
     def require_apart(self) -> Blocks:
         spans = () if self.is_packed else sorted(zip(self.offsets, self.sizes, strict=True))

@@ -136,7 +136,7 @@ def reduce_scatter_block(seat: Seat, kind: str, sendbuf: Any, recvbuf: Any, op: 
     _require_alike(sent, room)
     whole = sent._replace(sizes=[sent.memory.size], offsets=[0])
     result = partial(_share, sent.offsets[seat.rank], room.sizes[0])
-    return _reducing(seat, Terms(kind, rounds.reduce_scatter), op, whole, room, result)
+    return _reducing(seat, Terms(kind, rounds.reduce_scatter), op, whole, room, result, in_place)
 
 
 def reduce_scatter(
@@ -193,7 +193,13 @@ def moving(
 
 
 def _reducing(
-    seat: Seat, terms: Terms, op: Any, sent: Blocks, room: Blocks | None, result: Any
+    seat: Seat,
+    terms: Terms,
+    op: Any,
+    sent: Blocks,
+    room: Blocks | None,
+    result: Any,
+    in_place: bool = False,
 ) -> Part:
     op = as_op(op)
     require_true_label(seat.endpoint, sent.element, reduces=True)
@@ -209,8 +215,7 @@ def _reducing(
     terms = terms._replace(
         settings=(op_setting(op), *terms.settings), amounts=(_amount(sent, "has"),)
     )
-    in_place = bool(room and room.memory.ctypes.data == sent.memory.ctypes.data)
-    return _part(seat, terms, sent, room, finish, in_place)
+    return _part(seat, terms, sent, room, finish, in_place or sent is room)
 
 
 def _part(
@@ -229,6 +234,8 @@ def _part(
     for blocks in (sent, room):
         if blocks and blocks.is_counted:
             require_true_label(seat.endpoint, blocks.element)
+    if sent and room and not in_place and sent.overlaps(room):
+        raise mpi_error("ERR_BUFFER", f"the buffers of {terms.kind} overlap: use MPI.IN_PLACE")
     part = Part(seat, terms, None, sent.sizes if sent else (), finish)
     if sent:
         part.value = _Gift(sent, sent.memory.tobytes() if is_carried(sent) else None)

@@ -10,6 +10,9 @@ from typing import Literal
 POISON = 0x7E
 # Near 1 in float32 and small in float64, so that adding to it shows.
 OTHER_POISON = 0x3F
+NEGATIVE_POISON = 0xBF
+# In place of a byte: the buffer keeps what it held, as it mostly does on real ranks.
+NO_POISON = -1
 
 # `newest` lets a rank run far ahead, and `oldest` keeps all in step. `priority` holds some ranks
 # and links back for as long as anything else can happen. `timed` follows the modelled clock.
@@ -36,8 +39,8 @@ class Schedule:
     def of_script(cls, seed: int) -> Schedule:
         """Seed 0 is like a real run with small messages, and seed 1 buffers nothing."""
         if seed == 0:
-            return cls(seed, 1.0, "timed")
+            return cls(seed, 1.0, "timed", poison=NO_POISON)
         drawn = random.Random(f"schedule {seed}").choice((0.5, 1.0, 1.0))
         order = _PLAIN_ORDERS[seed // 4 % 3] if seed % 4 == 1 else "priority"
-        poison = OTHER_POISON if seed % 2 else POISON
+        poison = (NO_POISON, OTHER_POISON, POISON, NEGATIVE_POISON)[seed % 4]
         return cls(seed, 0.0 if seed % 5 == 1 else drawn, order, seed % 7 == 3, poison)

@@ -41,7 +41,7 @@ class _Call:
 class Tracer:
     def __init__(self, is_modelled: bool) -> None:
         self.choices: defaultdict[int, list[Choice]] = defaultdict(list)
-        # By rank, the nonblocking calls that have put poison in a buffer.
+        # By rank, the nonblocking calls that have taken a buffer to receive in.
         self.poisoners: defaultdict[int, dict[Origin, None]] = defaultdict(dict)
         self.on_event: Callable[[], None] = lambda: None
         self._is_modelled, self._count = is_modelled, 0
@@ -57,7 +57,7 @@ class Tracer:
 
     def started(self, transfer: Any) -> None:
         self._call_of(transfer, transfer.endpoint.clock).detail = transfer.describe()
-        if transfer.origin.call.startswith("I") and any(loan.poison for loan in transfer.loans):
+        if transfer.origin.call.startswith("I") and any(loan.receives for loan in transfer.loans):
             self.poisoners[transfer.endpoint.number][transfer.origin] = None
 
     def finished(self, transfer: Any, before: float) -> None:

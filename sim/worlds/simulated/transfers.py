@@ -7,22 +7,24 @@ import sys
 from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.worlds.base import Misuse, Pending
 from shardcheck.sim.worlds.calls.buffers import Buffer
-from shardcheck.sim.worlds.calls.elements import Element
+from shardcheck.sim.worlds.calls.elements import PICKLE, Element
 from shardcheck.sim.worlds.calls.library import mpi_error
 from shardcheck.sim.worlds.calls.request import Envelope, Origin, Transfer, outermost_call
 from shardcheck.sim.worlds.simulated.context import Seat
 from shardcheck.sim.worlds.simulated.rank import SimulatedRank
+from shardcheck.sim.worlds.simulated.schedule import NO_POISON
 
 
 class Loan:
     """Memory that MPI owns. A receive buffer holds poison meanwhile."""
 
-    __slots__ = ("before", "memory", "poison")
+    __slots__ = ("before", "memory", "poison", "receives")
 
     def __init__(self, memory: HostArray, poison: int | None = None) -> None:
-        self.memory, self.before, self.poison = memory, memory.tobytes(), poison
-        if poison is not None:
-            memory.fill(poison)
+        self.memory, self.before, self.receives = memory, memory.tobytes(), poison is not None
+        self.poison = None if poison == NO_POISON else poison
+        if self.poison is not None:
+            memory.fill(self.poison)
 
     def is_changed(self) -> bool:
         now = self.memory.tobytes()
@@ -69,7 +71,7 @@ class SimulatedTransfer(Transfer):
 
     def changed_buffer(self, loan: Loan, where: str) -> Misuse:
         rank, origin = self.endpoint.number, self.origin
-        kind = "send" if loan.poison is None else "receive"
+        kind = "receive" if loan.receives else "send"
         message = (
             f"buffer changed while a request owns it: on rank {rank}, the {kind} buffer of "
             f"{origin.call} at {origin.line} was written {where}"
@@ -203,6 +205,8 @@ class Receive(SimulatedTransfer):
             self.endpoint.halt(Misuse("wrong", "type", text, ranks))
         if send and send.size > buffer.memory.size:
             ends = self._both_ends(send, buffer.element, buffer.memory.size)
+            if buffer.element is PICKLE:
+                ends += "; give irecv a longer buffer, or use recv"
             raise mpi_error("ERR_TRUNCATE", f"message truncated: {ends}")
         if data:
             buffer.memory.data[: len(data)] = data
