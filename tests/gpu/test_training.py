@@ -113,7 +113,7 @@ BAD_CALLS = {
     "disagree on the shape of layers.0.table: rank 2 has (5, 2)": lambda odd: trainer_of(
         Embedding(np.ones((4 + odd, 2)))
     ),
-    "disagree on parameters: rank 2": lambda odd: trainer_of(*[Embedding(TABLE)] * odd),
+    "disagree on parameters: rank 2": lambda odd: trainer_of(*[Embedding(TABLE.copy())] * odd),
     "disagree on gradients mean": lambda odd: trainer_of(gradients_mean=odd),
     "disagree on learning rate": lambda odd: trainer_of(learning_rate=1 + odd).step(X, LABELS),
     "momentum must be a number": lambda odd: trainer_of(momentum=np.nan if odd else 0),
@@ -122,7 +122,7 @@ BAD_CALLS = {
         DataNorm(2, "float64", sync_stats=True, ring_id=4 * odd)
     ).step(X, LABELS),
     "rank 2: the loss cannot take": lambda odd: trainer_of().step(X, np.ones((1 + odd, 3))),
-    "rank 2: an id is out of range": lambda odd: trainer_of(Embedding(TABLE)).step(
+    "rank 2: an id is out of range": lambda odd: trainer_of(Embedding(TABLE.copy())).step(
         np.array([[4 * odd]]), LABELS
     ),
     "rank 2: loss must return a Value": lambda odd: trainer_of(

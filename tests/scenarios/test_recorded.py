@@ -25,7 +25,7 @@ def copy_of(name):
 @pytest.mark.long_command(*SCENARIO)
 def test_every_recorded_case_matches(done):
     assert (done.returncode, done.stderr) == (0, "")
-    assert [done.stdout.count(f": {n} matched") for n in (51, 603, 553, 117)] == [5, 1, 1, 2]
+    assert [done.stdout.count(f": {n} matched") for n in (51, 603, 553, 117)] == [7, 1, 1, 2]
     for line in (
         *(f"{n} cases, {n} passed, 0 failed" for n in (51, 603, 117, 12, 4, 3)),
         "flagged by the rule checker (Paddle): 23",
@@ -46,7 +46,7 @@ def test_it_runs_under_mpirun():
     copy_of("sparse_allreduce.jsonl")
     done = run([*mpirun(5), *SCENARIO, "."])
     assert (done.returncode, done.stdout.count("51 cases, 51 passed, 0 failed")) == (0, 1)
-    assert done.stdout.count(": 51 matched") == 5
+    assert done.stdout.count(": 51 matched") == 7
 
 
 def test_a_rule_or_a_verdict_that_differs_fails():
@@ -113,7 +113,7 @@ def test_each_kind_of_mismatch_fails_on_both_sides():
         {**refused, "name": "phrase", "error": CASES["empty_list"]["error"]},
     )
     assert (done.returncode, "7 cases, 1 passed, 6 failed" in done.stdout) == (1, True)
-    assert done.stdout.count(": 1 matched") == 5
+    assert done.stdout.count(": 1 matched") == 7
 
 
 def test_bad_input_is_one_line_and_exit_2():

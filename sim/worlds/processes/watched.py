@@ -96,6 +96,8 @@ class WatchedComm(PointToPoint, MPI.Intracomm):  # type: ignore[misc]
         return self._real
 
     def _post_send(self, buf: Any, dest: int, tag: int, synchronous: bool) -> Transfer:
+        # Its receiver may be done before this rank runs again.
+        self._ledger.time_call()
         request = (self._live().Issend if synchronous else self._live().Isend)(buf, dest, tag)
         route = Channel(self._context, self._ledger.rank, self._members[dest], int(tag))
         return RealTransfer(self._ledger, request, self._members, route)
