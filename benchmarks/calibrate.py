@@ -24,13 +24,19 @@ ALGORITHMS = ("ring", "recursive_doubling")
 ROUNDS, REPEATS = 15, 8
 
 
+def bounce(group: sc.gpu.Group, balls: list[Any]) -> None:
+    """Sends back what came. Data that never changes would stay in the receiver's cache."""
+    ping_pong(group, *balls)
+    balls.reverse()
+
+
 def measure(comm: Any) -> dict[tuple[str, int], float]:
     """Median seconds by what ran and its size. All take turns, so that all meet the same noise."""
     with sc.gpu.Group(comm) as group:
         calls: dict[tuple[str, int], Callable[[], Any]] = {}
         for size in SIZES:
-            x, y = np.zeros((2, size // 4), np.float32) + 0
-            calls["ping_pong", size] = partial(ping_pong, group, x, y)
+            x, y = (np.full(size // 4, 0, np.float32) for _ in range(2))
+            calls["ping_pong", size] = partial(bounce, group, [x, y])
             calls["add", size] = partial(np.add, x, y, out=x)
             calls |= {(name, size): partial(bare_sum, group, x, name, 2) for name in ALGORITHMS}
         samples: dict[tuple[str, int], list[float]] = {key: [] for key in calls}
@@ -46,8 +52,11 @@ def measure(comm: Any) -> dict[tuple[str, int], float]:
 
 
 def fit_line(seconds: list[float]) -> Link:
-    """The line of least relative error."""
-    slope, start = np.polyfit(SIZES, seconds, 1, w=1 / np.array(seconds))
+    """The line of least relative error. Relative to the data alone, it would lie too low."""
+    line = np.array(seconds)
+    for _ in range(10):
+        slope, start = np.polyfit(SIZES, seconds, 1, w=1 / line)
+        line = start + slope * np.array(SIZES)
     return Link(float(start), float(1 / slope))
 
 

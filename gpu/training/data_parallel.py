@@ -56,8 +56,9 @@ class DataParallel:
                     **{f"the shape of {name}": array.shape, f"the dtype of {name}": array.dtype}
                 )
         self._device = call.device
-        for work in [broadcast.start(self._group, array, out=array) for array in state.values()]:
-            work.wait()
+        # One at a time, since a layer that is used twice has its arrays here twice.
+        for array in state.values():
+            broadcast(self._group, array, out=array)
         xp = self._device.xp
         self.velocities = {name: xp.zeros_like(array) for name, array in self.parameters.items()}
         self.gradients: dict[str, Any] = {}
