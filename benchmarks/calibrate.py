@@ -52,11 +52,8 @@ def measure(comm: Any) -> dict[tuple[str, int], float]:
 
 
 def fit_line(seconds: list[float]) -> Link:
-    """The line of least relative error. Relative to the data alone, it would lie too low."""
-    line = np.array(seconds)
-    for _ in range(10):
-        slope, start = np.polyfit(SIZES, seconds, 1, w=1 / line)
-        line = start + slope * np.array(SIZES)
+    """The line of least relative error."""
+    slope, start = np.polyfit(SIZES, seconds, 1, w=1 / np.array(seconds))
     return Link(float(start), float(1 / slope))
 
 

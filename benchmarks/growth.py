@@ -49,7 +49,6 @@ def many_records(folder: Path, count: int) -> list[object]:
 
 
 COMMANDS: dict[str, tuple[int, Callable[[Path, int], list[object]]]] = {
-    "report, records": (10_000, many_records),
     "run, cases": (300, lambda _, n: ["run", "all_reduce", "--world", "sim", "--examples", n]),
     "simulate, steps": (500, lambda _, n: ["simulate", "-n", 8, "--schedules", 2, "steps.py", n]),
     "bench, MiB": (64, lambda _, n: ["bench", "all_reduce", "--ranks", 2, "--sizes", f"{n}M"]),
@@ -57,6 +56,8 @@ COMMANDS: dict[str, tuple[int, Callable[[Path, int], list[object]]]] = {
         5,
         lambda _, n: ["bench", "sparse_all_reduce", "--ranks", 2, "--sizes", f"{n}M"],
     ),
+    # Last, since a child's peak memory starts at its parent's.
+    "report, records": (10_000, many_records),
 }
 
 
