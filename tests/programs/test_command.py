@@ -99,6 +99,12 @@ def test_a_cluster_gives_a_modelled_time_and_the_bytes_on_each_link(capfd):
     assert "modelled time" in printed.err
 
 
+def test_a_message_is_drawn_when_its_sendrecv_outlasts_the_receive():
+    job = script("comm.Sendrecv(np.ones(9**comm.rank), 1 - comm.rank, 0, np.ones(9))")
+    assert main(["simulate", "-n", "2", "--schedules", "1", "--cluster", str(CLUSTER), job]) == 0
+    assert len(records()[0]["timeline"]["arrows"]) == 2
+
+
 def test_a_death_that_is_never_reached_is_said_to_be_so(capfd):
     assert main(["simulate", "-n", "2", "--fault", "die=1@50", script("comm.Barrier()")]) == 0
     assert "rank 1 did not die" in capfd.readouterr().err

@@ -46,7 +46,8 @@ class Tracer:
         self.on_event: Callable[[], None] = lambda: None
         self._is_modelled, self._count = is_modelled, 0
         self._calls: deque[_Call] = deque(maxlen=_MOST_SPANS)
-        self._arrows: deque[Arrow] = deque(maxlen=_MOST_SPANS)
+        # The sender, its time, and the call that received. That may last beyond the receive.
+        self._arrows: deque[tuple[int, float, _Call]] = deque(maxlen=_MOST_SPANS)
         self._latest: dict[int, tuple[FrameType, _Call]] = {}
         self._hash = hashlib.blake2b(digest_size=8)
 
@@ -66,7 +67,7 @@ class Tracer:
         if send := getattr(transfer, "message", None):
             call.detail = transfer.describe()
             if transfer.buffer is not None:
-                self._arrows.append(Arrow(send.endpoint.number, send.start, rank.number, call.end))
+                self._arrows.append((send.endpoint.number, send.start, call))
             # One sender's messages keep their order, so any tag alone leaves no choice.
             if transfer.source is None:
                 sent = f"{send.origin.call} at {send.origin.line}"
@@ -111,9 +112,9 @@ class Tracer:
             for c in calls
         )
         shown = tuple(
-            Arrow(source, at[sent], dest, at[received])
-            for source, sent, dest, received in arrows
-            if sent in at and received in at
+            Arrow(source, at[sent], call.rank, at[call.end])
+            for source, sent, call in arrows
+            if sent in at and call.end in at
         )
         clock = "modelled" if self._is_modelled else "steps"
         return Timeline(clock, spans, shown, self._count - len(spans))
