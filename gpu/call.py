@@ -141,14 +141,29 @@ class Call:
         return troubled
 
     def share(self, value: Any) -> Steps[list[Any]]:
-        """Every rank's `value`, which JSON must be able to hold."""
-        host = get_device("host")
+        """Every rank's `value`, which JSON must be able to hold.
+
+        They go through the first rank, so that the messages grow with the ranks, not their square.
+        """
+        if self.rank:
+            yield from self._send_json(value, [0])
+            (values,) = yield from self._receive_json([0])
+            return list(values)
+        values = [json.loads(json.dumps(value)), *(yield from self._receive_json(self.peers))]
+        yield from self._send_json(values, self.peers)
+        return values
+
+    def _send_json(self, value: Any, peers: Sequence[int]) -> Steps[None]:
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        lengths = yield from self.swap_counts([text.size] * self.size)
+        parts = np.array([text.size], np.int64), text
+        sends = [(peer, part) for peer in peers for part in parts]
+        yield from self.exchange(sends, device=get_device("host"))
+
+    def _receive_json(self, peers: Sequence[int]) -> Steps[list[Any]]:
+        host, lengths = get_device("host"), np.empty((len(peers), 1), np.int64)
+        yield from self.exchange(receives=zip(peers, lengths, strict=True), device=host)
         texts = [np.empty(length, np.uint8) for length in lengths]
-        texts[self.rank] = text
-        sends = [(peer, text) for peer in self.peers]
-        yield from self.exchange(sends, [(peer, texts[peer]) for peer in self.peers], host)
+        yield from self.exchange(receives=zip(peers, texts, strict=True), device=host)
         return [json.loads(text.tobytes()) for text in texts]
 
     def swap_counts(self, counts: Sequence[int]) -> Steps[list[int]]:

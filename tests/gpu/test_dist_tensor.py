@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from on_ranks import refusals, results
+from on_ranks import Counting, refusals, results
 
-from shardcheck import Layout, Mesh, Partial, Replicate, Shard, dist, gpu
+from shardcheck import Layout, Mesh, Partial, Replicate, Shard, dist, gpu, run_ranks
 from shardcheck.gpu.devices import get_device
 
 PAIR, GRID = Mesh([2]), Mesh([2, 2], names=["dp", "tp"])
@@ -55,6 +55,21 @@ def test_blocks_add_up_to_the_shape():
         return x.shape, x.full()[:, 0].tolist()
 
     assert results(body, 4) == [((6, 3), [0, 0, 1, 1, 2, 3])] * 4
+
+
+def test_adding_blocks_up_takes_four_messages_for_each_other_rank():
+    def messages(shape):
+        def rank(comm):
+            counting = Counting(comm)
+            with gpu.Group(counting) as group:
+                assert dist.from_local(group, np.ones(2), Mesh([32]), [Shard(0)], shape).shape == (
+                    64,
+                )
+            return counting.messages
+
+        return sum(run_ranks(rank, 32, world="sim"))
+
+    assert messages(None) - messages([64]) == 4 * 31
 
 
 def test_a_tensor_does_not_share_memory_with_its_source_or_its_whole():

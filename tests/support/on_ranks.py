@@ -11,12 +11,14 @@ class Counting:
 
     def __init__(self, comm):
         self._comm, self.data, self.other = comm, Counter(), Counter()
+        self.messages = 0
 
     def Dup(self):
         self._comm = self._comm.Dup()
         return self
 
     def Isend(self, buffer, dest, tag):
+        self.messages += 1
         (self.data if tag == RESHARD_DATA_TAG else self.other)[dest] += memoryview(buffer).nbytes
         return self._comm.Isend(buffer, dest, tag)
 
