@@ -26,7 +26,7 @@ from shardcheck.sim.triage.findings import (
     shrink,
     with_needs,
 )
-from shardcheck.sim.triage.traits import needs_of
+from shardcheck.sim.triage.traits import needs_of, takes_another_branch
 from shardcheck.sim.verdict import Checker, Verdict
 
 
@@ -212,7 +212,14 @@ class Check:
             # Every failing attempt costs the whole deadline, so shrink under a shorter one.
             timeout = min(timeout, max(0.5, 10 * self._slowest))
         until = min(time.monotonic() + self._budget.shrink_seconds, self._budget.run_until)
-        self._shrinker = Shrinker(self._judge, verdict, timeout, until)
+
+        def strays(case: Case) -> bool:
+            # It might shrink into an earlier fault, and pass for a repeat of that.
+            return bool(self._failures.seen) and takes_another_branch(
+                verdict.case, case, self._space
+            )
+
+        self._shrinker = Shrinker(self._judge, verdict, timeout, until, strays)
         return self._shrinker
 
     def _is_not_its_own(self, verdict: Verdict) -> bool:

@@ -21,14 +21,23 @@ class Enough(BaseException):
 class Shrinker:
     """Each case is run once, so a fault that comes and goes cannot confuse it."""
 
-    def __init__(self, judge: Judge, first: Verdict, timeout: float, until: float) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        first: Verdict,
+        timeout: float,
+        until: float,
+        strays: Callable[[Case], bool],
+    ) -> None:
         self.first = self.best = first
         self._start = time.monotonic()
-        self._judge, self.timeout, self._until = judge, timeout, until
+        self._judge, self.timeout, self._until, self._strays = judge, timeout, until, strays
         self._known: dict[bytes, Verdict | bool] = {_fingerprint(first.case): first}
 
     def fails_alike(self, case: Case, share: float = 1) -> bool:
         """Raises Enough once that share of the time is up, and InputError for an invalid case."""
+        if self._strays(case):
+            return False
         known = self._outcome(case, self._start + share * (self._until - self._start))
         if isinstance(known, bool):
             return False

@@ -32,6 +32,16 @@ def needs_of(first: frozenset[str], smallest: frozenset[str]) -> frozenset[str]:
     return both & _DECISIVE or both
 
 
+def takes_another_branch(first: Case, other: Case, space: Space) -> bool:
+    """Whether `other` has a kind of dtype or a setting that is neither plain nor `first`'s."""
+    gained = {*_of_settings(other, space)} - {*_of_settings(first, space)}
+    if "sum" not in space.arguments.get("reduce", ["sum"]):
+        gained = {trait for trait in gained if not trait.startswith("reduce=")}
+    if "float32" in space.dtypes:
+        gained |= {*_of_dtype(other)} - {*_of_dtype(first)}
+    return bool(gained)
+
+
 def _of_layouts(case: Case) -> Iterator[str]:
     for layout in case.layouts:
         for placement in layout.placements:

@@ -53,6 +53,15 @@ def test_each_of_three_faults_in_one_op_gets_one_record():
     assert sorted(r.found_after for r in found) == [r.found_after for r in found]
 
 
+def test_a_second_fault_does_not_shrink_into_the_first():
+    def two_faults(comm, x, reduce):
+        y = planted.right(comm, np.ravel(x, order="K").reshape(x.shape), reduce)
+        return np.asarray(y + 1) if x.dtype.kind == "i" else y
+
+    found = all_records("all_reduce", two_faults, dtypes=["int32", "float32"])
+    assert [r.needs for r in found] == [("integers",), ("not contiguous",)]
+
+
 def test_one_fault_under_every_dtype_and_reduction_is_one_record():
     def doubles_on_rank_1(comm, x, root):
         y = planted.everyones(comm, x)[root]
