@@ -49,6 +49,11 @@ def run_benchmarks(globs: Sequence[str], flags: Flags) -> int:
     for name in {*sweep.algorithms} - known - {"all"}:
         choices = f"choose from all, {', '.join(sorted(known))}" if known else "they declare none"
         raise InputError(f"no subject has the algorithm {name!r} for these ops: {choices}")
+    for one in contenders:
+        for op in ops:
+            one.require_callable(op)
+        if not any(op.name in one.subject.functions for op in ops):
+            warn(f"{one.name} has none of these ops, and is left out")
     folder = ResultsFolder(flags.out)
     print(machine.hardware(sweep.device), flush=True)
     for record in _records(ops, contenders, sweep):

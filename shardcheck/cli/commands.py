@@ -150,7 +150,9 @@ def bench(
     ] = None,
     device: Device = "auto",
     time: Annotated[float, Option(metavar="SECONDS", help="For a subject at a point.")] = 0.5,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="When a point hangs.")] = 300,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long a point may overrun.")
+    ] = 300,
     out: Annotated[Path, Option(metavar="DIR", help="Gets the report and records.")] = Path("out"),
 ) -> int:
     """Time subjects side by side on real ranks, and verify every result."""

@@ -9,18 +9,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from shardcheck.gpu.devices import get_device
-from shardcheck.schema.case import Case, arrays_in, map_arrays
+from shardcheck.gpu.devices import Array, get_device
+from shardcheck.schema.case import Case, StridedArray, arrays_in, map_arrays
+from shardcheck.schema.dtypes import HostArray
 from shardcheck.sim.bench.entries import Entry, Former
 from shardcheck.sim.bench.ranks import on_real_ranks
 from shardcheck.sim.bench.turns import Measured, Trial, time_in_turns
-from shardcheck.sim.bench.workload import Workload
+from shardcheck.sim.bench.workload import Workload, changed_input
 from shardcheck.sim.on_rank import RankReport, RankTask, to_host
 from shardcheck.sim.verdict import Checker
 from shardcheck.sim.worlds.base import Outcome
 
-# A result with the bits of an earlier one needs no second judgement. Past so many, none is kept.
-_MOST_DISTINCT_RESULTS = 8
+# A result with the bits of an earlier one needs no second judgement. Past so many, timing ends.
+_MOST_DISTINCT_RESULTS = 16
 
 
 class CheckedWorkload(Workload):
@@ -45,7 +46,7 @@ class CheckedWorkload(Workload):
         for i, (_, judge) in enumerate(planned):
             for outputs in zip(*(kept[i] for _, kept in ends), strict=True):
                 results = {rank: RankReport(output) for rank, output in enumerate(outputs)}
-                if fault := judge(Outcome(results)).fault:
+                if not measured[i].problem and (fault := judge(Outcome(results)).fault):
                     measured[i] = measured[i]._replace(problem=fault.message)
         return measured
 
@@ -64,15 +65,22 @@ def _on_rank(
 
 def _trial(former: Former, task: RankTask, comm: Any, keep: Callable[[Any], None]) -> Trial:
     device, seen = get_device(task.device), list[bytes]()
-    operands = map_arrays(task.operands, lambda x: x and device.from_host(x.values))
+    copies: list[tuple[Array, HostArray]] = []
+
+    def place(array: StridedArray) -> Array:
+        copies.append((device.from_host(array.values), array.values))
+        return copies[-1][0]
+
+    operands = map_arrays(task.operands, lambda array: array and place(array))
     args = {name: value for name, value in (task.keywords or {}).items() if name != "out"}
     form = former(operands, None, args)
 
-    def verify(returned: Any) -> None:
+    def verify(returned: Any) -> str | None:
         output = to_host(device, form.read(returned))
         bits = pickle.dumps(output)
-        if any(comm.allgather(bits not in seen)) and len(seen) < _MOST_DISTINCT_RESULTS:
+        if any(comm.allgather(bits not in seen)):
             seen.append(bits)
             keep(output)
+        return changed_input(device, copies)
 
-    return Trial(form.call, form.reset, verify)
+    return Trial(form.call, form.reset, verify, lambda: len(seen) >= _MOST_DISTINCT_RESULTS)

@@ -65,11 +65,8 @@ class Contender:
         if self._spec in _FORMS:
             return [dataclasses.replace(entry, forms=_FORMS[self._spec])]
         function, declared = subject.functions[op.name], subject.options.get(op.name, {})
-        if (parameters := Parameters.of(function, op.positional)) is None:
-            raise InputError(f"{self.name}'s function must be callable as {op.signature}")
+        parameters = self._parameters(op)
         needed = parameters.required - {*op.keywords, "out"}
-        if missing := needed - declared.keys():
-            raise InputError(f"{self.name}'s function needs {min(missing)!r}, which no op gives")
         options = {name: declared[name][0] for name in needed}
         is_ours = self._spec == "builtin" and isinstance(op, TensorOp)
         entry = dataclasses.replace(
@@ -85,6 +82,18 @@ class Contender:
             for name in dict.fromkeys(self.algorithms(op))
             if name in algorithms or "all" in algorithms
         ] or [entry]
+
+    def require_callable(self, op: Op) -> None:
+        if op.name in self.subject.functions and self._spec not in _FORMS:
+            self._parameters(op)
+
+    def _parameters(self, op: Op) -> Parameters:
+        if (parameters := Parameters.of(self.subject.functions[op.name], op.positional)) is None:
+            raise InputError(f"{self.name}'s function must be callable as {op.signature}")
+        given = {*op.keywords, "out", *self.subject.options.get(op.name, {})}
+        if missing := parameters.required - given:
+            raise InputError(f"{self.name}'s function needs {min(missing)!r}, which no op gives")
+        return parameters
 
     def checker(self, op: Op, device: str) -> Checker:
         """It only judges, so its world is never used."""

@@ -6,9 +6,11 @@ reference then runs on one period, whatever the size.
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +20,10 @@ from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.sizes import show_size
 from shardcheck.sim.bench.entries import Former
 from shardcheck.sim.bench.turns import Trial
-from shardcheck.sim.bench.workload import SelfVerifying
+from shardcheck.sim.bench.workload import INPUT_CHANGED, SelfVerifying
 from shardcheck.sim.bounds import EXACT
 from shardcheck.sim.compare import compare
+from shardcheck.sim.observers import count_early_leavers
 from shardcheck.sim.on_rank import to_host
 from shardcheck.sim.ops.base import DEFAULT_ARGUMENTS, GroupOp
 
@@ -29,6 +32,15 @@ _POISON = 0x7E
 # No sum may pass what int8 or bfloat16 holds exactly.
 _LARGEST_NARROW_SUM, _LARGEST_VALUE = 127, 1000
 _ONE_PATH = ("reduce", "broadcast", "scan", "send_recv")
+_LATE_SECONDS = 0.05
+
+
+class _Values(NamedTuple):
+    """One rank's input, and one period of that and of its result."""
+
+    whole: Array
+    period: HostArray
+    expected: HostArray | None
 
 
 class DenseWorkload(SelfVerifying):
@@ -47,44 +59,70 @@ class DenseWorkload(SelfVerifying):
         share = (ranks - 1) / ranks
         self.bus_factor = 1 if op.name in _ONE_PATH else share * (1 + (op.name == "all_reduce"))
 
-    def trial_maker(self, rank: int) -> Callable[[Former], Trial]:
+    def trial_maker(self, comm: Any) -> Callable[[Former], Trial]:
         if not self.bytes:
-            return lambda former: Trial(former([], None, {}).call)
-        device, dtype = get_device(self.device), DTYPES[self.dtype]
-        periods = [self._period(other) for other in range(self.ranks)]
-        results = [
-            y if y is None else y.astype(dtype) for y in self._reference(periods, **self._args)
-        ]
-        expected = results[rank]
-        master = device.from_host(self._repeated(periods[rank]))
-        rows = len(periods[rank] if expected is None else expected)
-        x, out = master.copy(), device.xp.empty(rows * self._length, dtype=dtype)
+            return partial(self._barrier_trial, comm)
+        # Calls take these in turn, so that a buffer left from the last call is wrong.
+        both = [self._values(comm.rank, seed) for seed in range(2)]
+        whole, period, expected = both[0]
+        size = len(period if expected is None else expected) * self._length
+        x, out = whole.copy(), get_device(self.device).xp.empty(size, dtype=whole.dtype)
         args = dict(self._args)
         if "counts" in args:
             args["counts"] = (self._length * np.array(args["counts"])).tolist()
 
         def make(former: Former) -> Trial:
-            form = former([x], out, args)
+            form, turns, now = former([x], out, args), itertools.cycle(both), both[0]
 
             def reset() -> None:
+                nonlocal now
+                now = next(turns)
                 if form.result is out:
                     as_bytes(out)[...] = _POISON
-                x[...] = master
+                x[...] = now.whole
 
             def verify(returned: Any) -> str | None:
+                if form.result is not x and self._problem(x, now.period):
+                    return INPUT_CHANGED
+                if now.expected is None:
+                    return None
                 got = form.read(returned) if form.result is None else form.result
-                return None if expected is None else self._problem(got, expected)
+                problem = self._problem(got, now.expected)
+                if problem or not form.also_returns or returned is None or returned is got:
+                    return problem
+                return self._problem(returned, now.expected)
 
             return Trial(form.call, reset, verify)
 
         return make
 
-    def _period(self, rank: int) -> HostArray:
-        rng, dtype = np.random.default_rng(rank), DTYPES[self.dtype]
+    def _barrier_trial(self, comm: Any, former: Former) -> Trial:
+        """A barrier has no result, so it is tried once beforehand with a rank that comes late."""
+        form = former([], None, {})
+
+        def pass_through() -> None:
+            form.call()
+            get_device(self.device).synchronize()
+
+        witness = comm.Dup()
+        time.sleep(0 if comm.rank else _LATE_SECONDS)
+        early = count_early_leavers(witness, {"late_rank": 0}, pass_through)
+        witness.Free()
+        problem = f"{early} others left before it had entered" if early else None
+        return Trial(form.call, verify=lambda returned: problem)
+
+    def _values(self, rank: int, seed: int) -> _Values:
+        periods = [self._period(other, seed) for other in range(self.ranks)]
+        result = self._reference(periods, **self._args)[rank]
+        whole = get_device(self.device).from_host(self._repeated(periods[rank]))
+        return _Values(whole, periods[rank], None if result is None else result.astype(whole.dtype))
+
+    def _period(self, rank: int, seed: int) -> HostArray:
+        rng, dtype = np.random.default_rng([rank, seed]), DTYPES[self.dtype]
         top = _LARGEST_VALUE if dtype.itemsize > 2 else _LARGEST_NARROW_SUM // self.ranks
         shape = self._rows[rank], min(_PERIOD, self._length)
         if top and dtype.kind != "b":
-            return rng.integers(0, top + 1, shape).astype(dtype)
+            return rng.integers(0 if dtype.kind == "u" else -top, top + 1, shape).astype(dtype)
         return (rng.random(shape) < 1 / (self.ranks + 1)).astype(dtype)
 
     def _repeated(self, periods: HostArray) -> HostArray:

@@ -26,6 +26,8 @@ class Form(NamedTuple):
     # Makes an array, a Block or a list of them out of what `call` returns.
     read: Callable[[Any], Any] = lambda returned: returned
     reset: Callable[[], None] = lambda: None
+    # Whether what `call` returns, unless it is None, must be the result even so.
+    also_returns: bool = False
 
 
 # From the operands, a buffer for the result if the op is a dense collective, and the arguments.
@@ -70,7 +72,7 @@ def plain_form(
     if out is not None and "out" in entry.takes:
         keywords["out"] = operands[0] if entry.op in IN_PLACE else out
     call = partial(entry.function, handle, *operands, **{**entry.options, **keywords})
-    return Form(call, keywords.get("out"))
+    return Form(call, keywords.get("out"), also_returns=True)
 
 
 @contextmanager

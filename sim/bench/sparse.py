@@ -12,7 +12,7 @@ from shardcheck.schema.dtypes import DTYPES, HostArray
 from shardcheck.schema.sparse import SparseTensor
 from shardcheck.sim.bench.entries import Former
 from shardcheck.sim.bench.turns import Trial
-from shardcheck.sim.bench.workload import SelfVerifying
+from shardcheck.sim.bench.workload import SelfVerifying, changed_input
 from shardcheck.sim.bounds import EXACT
 from shardcheck.sim.compare import compare
 from shardcheck.sim.on_rank import to_host
@@ -46,22 +46,25 @@ class SparseWorkload(SelfVerifying):
         self.bytes = len(self._distinct_rows()) * (8 + table.width * DTYPES[dtype].itemsize)
         self.bus_factor = (ranks - 1) / ranks
 
-    def trial_maker(self, rank: int) -> Callable[[Former], Trial]:
+    def trial_maker(self, comm: Any) -> Callable[[Former], Trial]:
         device, shape = get_device(self.device), (self._table.rows, self._table.width)
         rows = self._distinct_rows()
         sums = np.zeros((len(rows), self._table.width), DTYPES[self.dtype])
         for other in range(self.ranks):
             np.add.at(sums, np.searchsorted(rows, self._indices(other)), self._values(other))
         expected = [SparseTensor(shape, rows[None], sums)]
-        arrays = self._indices(rank)[None], self._values(rank)
+        arrays = self._indices(comm.rank)[None], self._values(comm.rank)
 
         def make(former: Former) -> Trial:
-            mine = SparseTensor(shape, *map(device.from_host, arrays))
+            copies = [(device.from_host(array), array) for array in arrays]
+            mine = SparseTensor(shape, *(copy for copy, _ in copies))
             form = former([[mine]], None, {"reduce": "sum"})
 
             def verify(returned: Any) -> str | None:
                 got = to_host(device, form.read(returned))
-                return compare(got, expected, sums.dtype, EXACT).text or None
+                return compare(got, expected, sums.dtype, EXACT).text or changed_input(
+                    device, copies
+                )
 
             return Trial(form.call, form.reset, verify)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,7 @@ from shardcheck.sim.bench.recipes import has_recipe, largest_size, sized_case
 from shardcheck.sim.bench.sparse import DEFAULT_TABLES, SparseWorkload, table_of_size
 from shardcheck.sim.bench.turns import CONTROLS, Measured
 from shardcheck.sim.bench.workload import Workload
+from shardcheck.sim.diagnosis import Fault
 from shardcheck.sim.ops.base import GroupOp, Op, Space
 from shardcheck.sim.ops.dense import DENSE_OPS
 from shardcheck.sim.ops.sparse import SPARSE_ALL_REDUCE
@@ -47,7 +48,7 @@ class Sweep:
     dtypes: Sequence[str] | None
     algorithms: Sequence[str]
     device: str
-    # For one subject at one point, and for all of them at it.
+    # For one subject at one point; and how long all of them may overrun that.
     seconds: float
     timeout: float
     warn: Callable[[str], None]
@@ -65,7 +66,10 @@ class Sweep:
                     yield self._blank(Entry(contender.name, op.label), ranks, dtype, message=reason)
             entries = [entry for one in able for entry in one.entries(op, self.algorithms)]
             for workload in self._workloads(op, able, ranks, dtype) if entries else ():
-                yield from self._measure(workload, entries)
+                records = self._measure(workload, entries)
+                yield from records
+                lost = {(r.subject, r.algorithm) for r in records if _did_not_come_back(r)}
+                entries = [one for one in entries if (one.subject, one.algorithm) not in lost]
                 if not entries:
                     break
 
@@ -100,25 +104,41 @@ class Sweep:
         for size in sorted({min(size, largest) for size in sizes}):
             yield CheckedWorkload(*sized_case(op, ranks, dtype, size), checkers)
 
-    def _measure(self, workload: Workload, entries: list[Entry]) -> Iterator[Record]:
-        """Drops from `entries` those that did not come back."""
+    def _measure(self, workload: Workload, entries: Sequence[Entry]) -> list[Record]:
+        timeout = self.timeout + 2 * self.seconds * len(entries)
         try:
-            measured = workload.measure(entries, self.seconds, self.timeout)
+            measured = workload.measure(entries, self.seconds, timeout)
         except RanksFailed as failure:
-            if len(entries) == 1:
-                fault = failure.fault
-                yield self._about(entries.pop(), workload, fault.status, fault.message)
-                return
-            # Only alone can each show whether it was the cause.
-            alone = [[entry] for entry in entries]
-            records = [record for own in alone for record in self._measure(workload, own)]
-            entries[:] = itertools.chain(*alone)
-            yield from records
-            return
+            fault = failure.fault
+            if len(entries) > 1:
+                return self._blame(workload, entries, fault)
+            return [self._about(entries[0], workload, fault.status, fault.message)]
         medians = [float(np.median(one.seconds)) for one in measured[len(entries) :]]
         control = dict(zip(CONTROLS, medians, strict=True))
-        for entry, one in zip(entries, measured, strict=False):
-            yield self._timed(entry, workload, one, control)
+        return [
+            self._timed(entry, workload, one, control)
+            for entry, one in zip(entries, measured, strict=False)
+        ]
+
+    def _blame(self, workload: Workload, entries: Sequence[Entry], fault: Fault) -> list[Record]:
+        """Only alone can each entry show whether it caused a fault."""
+        start = time.monotonic()
+        records = [self._measure(workload, [entry])[0] for entry in entries]
+        were_only_slow = fault.check == "deadline" and time.monotonic() - start > self.timeout / 2
+        is_explained = fault.status == "unsupported" or any(map(_did_not_come_back, records))
+        rest = [entry for entry, record in zip(entries, records, strict=True) if record.seconds]
+        if len(rest) == len(entries):
+            self.warn(f"{entries[0].op}, {workload.name}: timed one by one, and not in turns")
+        elif len(rest) > 1:
+            records = self._measure(workload, rest) + [r for r in records if not r.seconds]
+        if is_explained or were_only_slow:
+            return records
+        everyone = Entry(
+            "+".join(dict.fromkeys(record.contender for record in records)), entries[0].op
+        )
+        message = f"{fault.message}; it did not recur when each ran alone"
+        once = self._about(everyone, workload, fault.status, message)
+        return [*records, dataclasses.replace(once, confirmed=False)]
 
     def _timed(
         self, entry: Entry, workload: Workload, one: Measured, control: dict[str, float]
@@ -154,6 +174,10 @@ class Sweep:
             commit=machine.commit(),
             **fields,
         )
+
+
+def _did_not_come_back(record: Record) -> bool:
+    return record.is_finding and not record.seconds
 
 
 def _largest_drawn(checker: Checker, ranks: int, dtype: str) -> tuple[Case, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ class Trial(NamedTuple):
     call: Callable[[], Any]
     reset: Callable[[], None] = lambda: None
     verify: Callable[[Any], str | None] = lambda returned: None
+    # Whether it can verify no more results. The same on every rank.
+    is_spent: Callable[[], bool] = lambda: False
 
 
 class Measured(NamedTuple):
@@ -53,7 +56,8 @@ def time_in_turns(
     # Short calls come in bursts, or they would be timed with their code out of the cache.
     burst = min(max(1, fitting // _FEWEST_ROUNDS), _LONGEST_BURST)
     rounds = min(max(_FEWEST_ROUNDS, fitting // burst), _MOST_ROUNDS)
-    mine = np.concatenate([one_round(number, burst) for number in range(rounds)], axis=1)
+    numbers = takewhile(lambda _: not any(trial.is_spent() for trial in trials), range(rounds))
+    mine = np.concatenate([one_round(number, burst) for number in numbers], axis=1)
     slowest = np.max(comm.allgather(mine), axis=0)
     by_rank = comm.allgather(problems)
     return [

@@ -50,7 +50,7 @@ def test_a_sweep_under_mpirun(done):
 
 @pytest.mark.long_command(
     *(*BENCH, "all_gather", "all_reduce", "scan", "sum", "--ranks", 2, "--sizes", "64K"),
-    *("--subject", "builtin", "--subject", "planted:BENCHED"),
+    *("--subject", "builtin", "--subject", "benched:PLAIN"),
 )
 def test_a_stale_wrong_or_stuck_subject_is_a_finding_and_the_others_go_on(done):
     by_op = {(p["subject"] == "builtin", p["op"]): p for p in records()}
@@ -62,6 +62,37 @@ def test_a_stale_wrong_or_stuck_subject_is_a_finding_and_the_others_go_on(done):
         "sum": ("wrong", "the output, put together as"),
     }.items():
         assert (by_op[False, op]["status"], cause in by_op[False, op]["message"]) == (status, True)
+
+
+@pytest.mark.long_command(*BENCH, "--ranks", 2, "--sizes", "16K", "--subject", "benched:SLY")
+def test_a_subject_that_only_looks_right_is_a_finding(done):
+    causes = {
+        "all_reduce": "element [",
+        "all_gather": "is 0.0, expected",
+        "broadcast": "the input was changed",
+        "reduce": "element [",
+        "barrier": "1 others left before it had entered",
+        "sum": "1e+09",
+        "sparse_all_reduce": "the input was changed",
+    }
+    found = {p["op"]: (p["status"], causes[p["op"]] in (p["message"] or "")) for p in records()}
+    assert found == dict.fromkeys(causes, ("wrong", True)), done.stdout
+
+
+@pytest.mark.long_command(
+    *(*BENCH, "all_reduce", "--ranks", 2, "--sizes", "1K,4K,16K"),
+    *("--subject", "benched:is_fickle", "--subject", "builtin"),
+)
+def test_a_crash_that_does_not_recur_is_kept_and_a_declined_size_ends_nothing(done):
+    assert [
+        (p["bytes"], p["subject"], p["status"]) for p in records() if p["subject"] != "builtin"
+    ] == [
+        (1024, "benched:is_fickle", "unsupported"),
+        (4096, "benched:is_fickle", "pass"),
+        (4096, "benched:is_fickle+builtin", "crash"),
+        (16384, "benched:is_fickle", "pass"),
+    ]
+    assert (done.returncode, "not in turns" in done.stderr) == (1, True)
 
 
 @pytest.mark.long_command(
@@ -84,11 +115,12 @@ def test_an_op_of_your_own_is_timed_on_a_drawn_case(done):
         ("--algorithm spiral", "no subject has the algorithm 'spiral'"),
         ("--time 0", "--time must be"),
         ("sum --subject mpi4py", "no subject has a function for sum"),
+        ("all_reduce --subject benched:needs_more", "needs 'colour'"),
     ],
 )
 def test_bad_usage_is_named(flags, cause, capsys):
     assert main(["bench", *flags.split()]) == 2
-    assert cause in capsys.readouterr().err
+    assert (cause in capsys.readouterr().err, Path("out").exists()) == (True, False)
 
 
 def test_sizes():

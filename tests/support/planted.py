@@ -1,14 +1,11 @@
 """An all_reduce as a user might write it, and faults planted in it."""
 
 import ctypes
-import itertools
 import os
 import signal
 from pathlib import Path
 
 import numpy as np
-
-import shardcheck as sc
 
 STEPS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 STEPS.update(avg=np.add, any=np.logical_or, all=np.logical_and)
@@ -111,27 +108,4 @@ UNRULY = {
     "broadcast": prints_without_end,
     "all_gather": hoards_memory,
     "all_reduce": right,
-}
-
-
-def is_right_only_twice(comm, x, out, calls=itertools.count()):  # noqa: B008
-    if next(calls) < 2:
-        comm.Allgather(x, out)
-
-
-def loses_the_last_element(comm, x):
-    total = right(comm, x, "sum")
-    total[-1] += comm.rank
-    return total
-
-
-def adds_only_its_own_block(comm, x, axis):
-    return sc.Block(x.local.sum(axis), sc.Layout(x.layout.mesh, x.layout.shape[1:]))
-
-
-BENCHED = {
-    "all_gather": is_right_only_twice,
-    "all_reduce": loses_the_last_element,
-    "scan": lambda comm, x: comm.Barrier() if comm.rank else 1 / 0,
-    "sum": adds_only_its_own_block,
 }
