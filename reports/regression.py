@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -55,15 +56,20 @@ class Comparison:
 
 
 def compare_runs(old: Sequence[Record], new: Sequence[Record]) -> Comparison:
-    checked = {_place(record) for record in new if record.status != "unsupported"}
-    gone = list(_only_in(old, new))
+    if not all(any(record.test for record in run) for run in (old, new)):
+        old, new = (
+            [dataclasses.replace(r, test=None) if r.test else r for r in run] for run in (old, new)
+        )
+    come, gone = list(_only_in(new, old)), list(_only_in(old, new))
+    # A new finding may hide an old one.
+    checked = _checked_again(old, new) - set(map(_place, come))
     before, after = _timed(old), _timed(new)
     pairs = [(before[place], after[place]) for place in after if place in before]
     changes = [Change(a, b, _noise(a, b)) for a, b in pairs]
     slower = [change for change in changes if min(_ratios(change)) > change.noise]
     faster = [change for change in changes if max(_ratios(change)) < 1 / change.noise]
     return Comparison(
-        new=[record for record in _only_in(new, old) if record.is_new_finding],
+        new=[record for record in come if record.is_new_finding],
         fixed=[record for record in gone if _place(record) in checked],
         unchecked=[record for record in gone if _place(record) not in checked],
         slower=sorted(slower, key=lambda change: -change.ratio),
@@ -74,10 +80,20 @@ def compare_runs(old: Sequence[Record], new: Sequence[Record]) -> Comparison:
 
 
 def _place(r: Record) -> Hashable:
-    where = r.kind, r.op, r.subject, r.world, r.device
+    where = r.kind, r.op, r.subject, r.world, r.device, r.test
     return (
         (*where, r.algorithm, r.dtype, r.ranks, r.bytes, r.workload) if r.kind == "bench" else where
     )
+
+
+def _checked_again(old: Sequence[Record], new: Sequence[Record]) -> set[Hashable]:
+    """The places at which the new run drew every dtype that the old one did."""
+    was, now = defaultdict[Hashable, set[str]](set), defaultdict[Hashable, set[str]](set)
+    for dtypes, run in ((was, old), (now, new)):
+        for record in run:
+            if record.status != "unsupported":
+                dtypes[_place(record)].update(record.drawn.get("dtype", ()))
+    return {place for place in now if was[place] <= now[place]}
 
 
 def _only_in(these: Sequence[Record], those: Sequence[Record]) -> Iterator[Record]:
@@ -98,7 +114,15 @@ def _findings(records: Sequence[Record]) -> dict[Hashable, list[Record]]:
 
 
 def _timed(records: Sequence[Record]) -> dict[Hashable, Record]:
-    return {_place(r): r for r in records if r.kind == "bench" and r.status == "pass" and r.seconds}
+    """Of several runs of a point, the middle one, or the faster of the middle two."""
+    runs: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.kind == "bench" and record.status == "pass" and record.seconds:
+            runs[_place(record)].append(record)
+    return {
+        place: sorted(alike, key=lambda record: record.seconds)[(len(alike) - 1) // 2]
+        for place, alike in runs.items()
+    }
 
 
 def _noise(*records: Record) -> float:
@@ -116,11 +140,22 @@ def _ratios(change: Change) -> list[float]:
 def _warnings(
     old: Sequence[Record], new: Sequence[Record], changes: Sequence[Change], missing: int
 ) -> Iterator[str]:
-    for name in ("hardware", "software"):
+    for name in ("hardware", "software", "version"):
         was, now = (sorted({getattr(r, name) for r in run} - {None}) for run in (old, new))
         if was and now and was != now:
             yield f"the {name} differs: {'; '.join(was)} in the baseline, {'; '.join(now)} now"
+    yield from _changed_looks(old, new)
     if excused := sum(change.ratio > change.noise >= min(_ratios(change)) for change in changes):
         yield f"{excused} points are slower, but so was the machine at their time: run them again"
     if missing:
         yield f"{missing} benchmark points of the baseline were not timed again"
+
+
+def _changed_looks(old: Sequence[Record], new: Sequence[Record]) -> Iterator[str]:
+    """The counts cannot tell whether these are the same faults."""
+    before = _findings(old)
+    for kind, records in _findings(new).items():
+        was, now = ({r.group or "" for r in run} for run in (before.get(kind, []), records))
+        if was - now and now - was:
+            gone, come = ("; ".join(sorted(groups)) for groups in (was - now, now - was))
+            yield f"{records[0].op} may fail in a new way: [{gone}] in the baseline, [{come}] now"

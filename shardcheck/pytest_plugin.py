@@ -7,11 +7,13 @@ here, in a plugin that loads before collection; a conftest is too late.
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 _STATUS = pytest.StashKey[int]()
-_REPORT = pytest.StashKey[Path]()
+_LAST_LINE = pytest.StashKey[str]()
+_XDIST_WORKERS = pytest.StashKey[set[str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -52,8 +54,16 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     return None
 
 
+def _report_folder(config: pytest.Config) -> Path | None:
+    """A worker of pytest-xdist fills a folder of its own, inside the one that was asked for."""
+    path: Path | None = config.getoption("shardcheck_report")
+    if path is None or config.getoption("collectonly"):
+        return None
+    return path / config.workerinput["workerid"] if hasattr(config, "workerinput") else path
+
+
 def pytest_sessionstart(session: pytest.Session) -> None:
-    if path := session.config.getoption("shardcheck_report"):
+    if path := _report_folder(session.config):
         from shardcheck.output.folder import ResultsFolder
 
         try:
@@ -62,18 +72,45 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             raise pytest.UsageError(f"cannot write to {path}: {error.strerror}") from None
 
 
-def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
-    session.config.stash[_STATUS] = int(exitstatus)
-    if session.config.getoption("shardcheck_report"):
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _report_folder(item.config):
         from shardcheck.output.folder import ResultsFolder
 
-        folder, ResultsFolder.of_test_run = ResultsFolder.of_test_run, None
-        if folder:
-            session.config.stash[_REPORT] = folder.write_report()
+        if ResultsFolder.of_test_run:
+            ResultsFolder.of_test_run.test = item.nodeid
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodeready(node: Any) -> None:
+    node.config.stash.setdefault(_XDIST_WORKERS, set()).add(node.workerinput["workerid"])
+
+
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    if _report_folder(session.config):
+        try:
+            _finish_report(session.config)
+        except OSError as error:
+            session.config.stash[_LAST_LINE] = f"cannot write {error.filename}: {error.strerror}"
+            session.exitstatus = exitstatus = exitstatus or pytest.ExitCode.USAGE_ERROR
+    session.config.stash[_STATUS] = int(exitstatus)
+
+
+def _finish_report(config: pytest.Config) -> None:
+    from shardcheck.output.folder import ResultsFolder
+    from shardcheck.schema.results import read_records
+
+    folder, ResultsFolder.of_test_run = ResultsFolder.of_test_run, None
+    if folder and hasattr(config, "workerinput"):
+        folder.write_amendments()
+    elif folder:
+        for worker in sorted(config.stash.get(_XDIST_WORKERS, ())):
+            folder.adopt(worker, read_records(folder.path / worker, warn=lambda text: None))
+        config.stash[_LAST_LINE] = str(folder.write_report())
 
 
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
-    if _REPORT in config.stash:
-        terminalreporter.write_line(f"shardcheck report: {config.stash[_REPORT]}")
+    if _LAST_LINE in config.stash:
+        terminalreporter.write_line(f"shardcheck report: {config.stash[_LAST_LINE]}")

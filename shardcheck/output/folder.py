@@ -35,6 +35,8 @@ class ResultsFolder:
     def __init__(self, path: Path, keeps_records: bool = True) -> None:
         self.shown, self.path = path, path.absolute()
         self.keeps_records = keeps_records
+        # The pytest test that is running.
+        self.test: str | None = None
         self.records: list[Record] = []
         self._new: list[tuple[Record, Case]] = []
         self._is_amended = False
@@ -44,6 +46,7 @@ class ResultsFolder:
     def add(
         self, record: Record, case: Case | None, replayer: Replayer, script: str | None = None
     ) -> Record:
+        record = dataclasses.replace(record, test=self.test) if self.test else record
         if case is not None:
             record = self.with_case(record, save_case(self.path, case), replayer)
             self._new += [(record, case)] * record.is_new_finding
@@ -75,7 +78,7 @@ class ResultsFolder:
         return dataclasses.replace(record, timeline=timeline.excerpt(blamed), trace=relative)
 
     def amend(self, old: Record, new: Record) -> None:
-        """The file follows when the report is written."""
+        """The file follows with `write_amendments`."""
         self.records = [new if record is old else record for record in self.records]
         self._new = [(new if record is old else record, case) for record, case in self._new]
         self._is_amended = True
@@ -94,11 +97,14 @@ class ResultsFolder:
         elif self.keeps_records:
             path.unlink(missing_ok=True)
 
+    def write_amendments(self) -> None:
+        if self._is_amended:
+            rewrite_records(self.path, self.records)
+
     def write_report(self) -> Path:
         from shardcheck.reports import write_report
 
-        if self._is_amended:
-            rewrite_records(self.path, self.records)
+        self.write_amendments()
         return write_report([(self.path, self.records)], self.path)
 
 

@@ -84,6 +84,8 @@ class Record:
     replay: str | None = None
     evidence: Evidence | None = None
     seed: int | None = None
+    # The pytest test that made the check.
+    test: str | None = None
     # The subject's framework, such as "torch 2.13.0".
     version: str | None = None
     # Of a finding: the check that failed, the traits that set it off, a name for all findings that
@@ -302,7 +304,7 @@ def _evidence(value: Any, name: str) -> Evidence:
 
 _READERS: dict[str, Any] = {
     **dict.fromkeys(("op", "subject", "world", "device", "status", "kind"), _text),
-    **dict.fromkeys(("message", "case", "repro", "replay"), _text),
+    **dict.fromkeys(("message", "case", "repro", "replay", "test"), _text),
     **dict.fromkeys(("cases", "declined", "invalid_calls", "format"), _count),
     **dict.fromkeys(("seconds", "worst_ratio"), _number),
     **dict.fromkeys(("workload", "dtype", "algorithm", "hardware", "software", "commit"), _text),

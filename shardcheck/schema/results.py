@@ -69,7 +69,7 @@ def save_case(folder: Path, case: Case) -> str:
 
 
 def read_records(folder: Path, warn: Callable[[str], None]) -> list[Record]:
-    path = folder / RESULTS
+    path = folder if folder.suffix == ".jsonl" and folder.is_file() else folder / RESULTS
     try:
         lines = decode_text(path.read_bytes()).rstrip().split("\n")
     except OSError as error:

@@ -7,7 +7,7 @@ from commands import ROOT, records
 
 import shardcheck as sc
 from shardcheck.cli import main
-from shardcheck.schema.results import rewrite_records
+from shardcheck.schema.results import rewrite_records, start_results
 
 POINT = sc.Record(
     *("all_reduce", "mine", "mpi", "host", "pass"),
@@ -65,6 +65,42 @@ def test_only_a_new_finding_is_a_regression(compare):
     assert compare(old, new)[:2] == (0, ["FIXED", "UNCHECKED"])
     assert compare(old, [*old, check("a", "wrong", group="z")])[:2] == (1, ["NEW"])
     assert "1 new and 0 fixed findings" in Path("new/report.html").read_text()
+
+
+def test_findings_of_two_tests_are_kept_apart(compare):
+    old = [check("a", "wrong", test="int"), check("a", test="float")]
+    new = [check("a", test="int"), check("a", "wrong", test="float")]
+    assert compare(old, new)[:2] == (1, ["NEW", "FIXED"])
+    assert compare(old, old[1:])[:2] == (0, ["UNCHECKED"])
+    assert compare(old, [check("a", "wrong")])[:2] == (0, [])
+
+
+def test_a_finding_is_fixed_only_where_it_could_have_shown(compare):
+    both, floats = ({"dtype": dict.fromkeys(names, 1)} for names in ("if", "f"))
+    old = [check("a", "wrong", drawn=both)]
+    assert compare(old, [check("a", drawn=both)])[1] == ["FIXED"]
+    assert compare(old, [check("a", drawn=floats)])[1] == ["UNCHECKED"]
+    assert compare(old, [check("a", "error", drawn=both)])[1] == ["NEW", "UNCHECKED"]
+
+
+def test_another_look_or_version_is_a_warning(compare):
+    old, new = ([check("a", "wrong", group=g, version=f"torch {g}")] for g in "12")
+    status, labels, warnings = compare(old, new)
+    assert (status, labels, "the version differs" in warnings) == (0, [], True)
+    assert "a may fail in a new way: [1] in the baseline, [2] now" in warnings
+
+
+def test_of_several_runs_of_a_point_the_middle_one_counts(compare):
+    slow = dataclasses.replace(POINT, seconds=3e-3)
+    runs = [slow, POINT], [POINT, slow], [slow, slow, POINT], [POINT, slow, slow]
+    assert [compare([POINT], run)[0] for run in runs] == [0, 0, 1, 1]
+
+
+def test_the_last_run_in_a_folder_can_be_the_baseline():
+    rewrite_records(Path("out"), [check("a")])
+    start_results(Path("out"))
+    rewrite_records(Path("out"), [check("a", "wrong")])
+    assert main(["report", "out", "--baseline", "out/results.previous.jsonl"]) == 1
 
 
 def test_a_baseline_without_records_is_bad_input(compare):
