@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 from shardcheck.schema.dtypes import DTYPES, HostArray
@@ -26,6 +28,11 @@ from shardcheck.sim.pytorch.whole import evaluate
 _OPS = {op.full_name: op for op in op_db}
 _MOST_SAMPLES_SEEN, _MOST_SAMPLES, _MOST_ELEMENTS = 400, 40, 4000
 _NO_AXIS = 99
+
+# For each op's samples torch searches the stack for its own test. Under `python -m` that walks
+# all loaded modules, and the listing would take ten times as long.
+for _module in (common_utils, core):
+    vars(_module)["extract_test_fn"] = lambda: None
 
 
 def listing(wanted: Sequence[str]) -> dict[str, tuple[list[str], bool]]:

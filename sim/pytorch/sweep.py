@@ -47,9 +47,13 @@ class _SweptOp(OpenOp):
 
 def swept_ops() -> dict[str, tuple[OpenOp, Callable[..., Any]]]:
     """By name: the op, and the subject's function for it."""
+    try:
+        listing = _ask("listing", _DTYPES)
+    except NoAnswer as error:
+        raise Unsupported(f"torch's table of ops could not be read: {error}") from None
     return {
         PREFIX + name: (_declare(name, *facts), adapted(partial(_from_table, "call", name), True))
-        for name, facts in _ask("listing", _DTYPES).items()
+        for name, facts in listing.items()
     }
 
 

@@ -146,3 +146,12 @@ def test_both_are_benchmarked_and_verified(done):
     assert done.returncode == 0, done.stdout + done.stderr
     assert [r["op"] for r in records() if r["status"] != "pass"] == ["all_gather_v"]
     assert len(records()) == 14 + len(CALLS)
+
+
+def test_reading_torch_s_table_never_searches_the_stack():
+    program = (
+        "import inspect; from shardcheck.sim.pytorch import op_db; calls = []\n"
+        "inspect.stack = lambda: calls.append(1) or []\n"
+        "print(len(op_db.listing(['float32'])) > 300, len(calls))"
+    )
+    assert run([sys.executable, "-c", program]).stdout == "True 0\n"
